@@ -1,0 +1,45 @@
+"""Audit differentially private federated learning with sequential membership inference."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsemi.api import check, load, run
+    from fedsemi.errors import AuditError, InputError
+    from fedsemi.result import Result, SweepResult
+    from fedsemi.scenario.schema import Scenario
+    from fedsemi.stats.bound import Bound, epsilon_lower_bound
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuditError",
+    "Bound",
+    "InputError",
+    "Result",
+    "Scenario",
+    "SweepResult",
+    "check",
+    "epsilon_lower_bound",
+    "load",
+    "run",
+]
+
+# Imported on first use, so that `fedsemi --help` pays for none of them.
+_HOMES = {
+    "AuditError": "errors",
+    "Bound": "stats.bound",
+    "InputError": "errors",
+    "Result": "result",
+    "Scenario": "scenario.schema",
+    "SweepResult": "result",
+    "check": "api",
+    "epsilon_lower_bound": "stats.bound",
+    "load": "api",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedsemi' has no attribute {name!r}")
+    return getattr(import_module(f"fedsemi.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from fedsemi.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Canaries, attacks and the games that they play."""

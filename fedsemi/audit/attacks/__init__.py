@@ -1,0 +1,1 @@
+"""Attacks: what an observer computes from the released models."""

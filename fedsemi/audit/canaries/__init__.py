@@ -1,0 +1,1 @@
+"""Canaries: what the auditing client brings."""

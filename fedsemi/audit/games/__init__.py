@@ -1,0 +1,1 @@
+"""Games: how trials are produced."""

@@ -1,0 +1,1 @@
+"""The built-in federated system, as torch functions with a leading trial dimension. No Flower or Ray."""

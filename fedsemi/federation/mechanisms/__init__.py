@@ -1,0 +1,1 @@
+"""DP mechanisms, each with its claim."""

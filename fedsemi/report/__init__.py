@@ -1,0 +1,1 @@
+"""What people read: the terminal summary, plots and HTML."""

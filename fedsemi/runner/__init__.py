@@ -1,0 +1,1 @@
+"""From a scenario to a run folder: planning, workers and storage."""

@@ -1,0 +1,1 @@
+"""Scenario files: schema, defaults, checks, overrides and sweeps. Imports no torch, Flower or Ray."""

@@ -1,0 +1,187 @@
+"""Reading a scenario, applying overrides, and reporting every fault at once."""
+
+import copy
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from fedsemi.errors import InputError
+from fedsemi.scenario import checks
+from fedsemi.scenario.defaults import resolve
+from fedsemi.scenario.schema import Scenario
+from fedsemi.scenario.shipped import shipped_scenarios
+from fedsemi.scenario.table import Problem, Table
+
+ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | Scenario
+_MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A scenario as written, before validation."""
+
+    values: dict[str, Any]
+    name: str = "scenario"
+    origin: str = "the scenario"
+    folder: Path = Path()
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Draft":
+        """A copy with dotted keys set. A key clears its rivals, and takes its own axis out of a sweep."""
+        values = copy.deepcopy(self.values)
+        for key in overrides:
+            for cleared in next((rivals for rivals in checks.RIVAL_KEYS if key in rivals), (key,)):
+                _remove(values, cleared)
+                _remove(values, f"sweep.{cleared}")
+        for key, value in overrides.items():
+            table, _, name = key.partition(".")
+            if not name:
+                values[table] = value
+            elif isinstance(values.setdefault(table, {}), dict):
+                values[table][name.strip("\"'")] = value
+            else:
+                raise InputError(f"{self.origin}: cannot set {key}, because {table} is not a table.")
+        return Draft(values, self.name, self.origin, self.folder).tidied()
+
+    def tidied(self) -> "Draft":
+        """`privacy.delta = [...]` in `[sweep]` means the same with or without quotes around the key."""
+        sweep = self.values.get("sweep")
+        if not isinstance(sweep, dict):
+            return self
+        axes = {}
+        for key, value in sweep.items():
+            axes |= (
+                {f"{key}.{name}": axis for name, axis in value.items()}
+                if type(value) is dict
+                else {key: value}
+            )
+        return Draft(self.values | {"sweep": axes}, self.name, self.origin, self.folder)
+
+    def validated(self) -> Scenario:
+        """The scenario with its base made absolute, and context defaults still open."""
+        scenario, found = self.examined()
+        if found:
+            raise InputError(describe_problems(self.origin, found))
+        return scenario
+
+    def examined(self) -> tuple[Scenario, list[Problem]]:
+        """The valid part of the scenario, and all that is wrong."""
+        values, found = copy.deepcopy(self.values), []
+        try:
+            scenario = Scenario.model_validate(values)
+        except ValidationError as error:
+            found = [_field_problem(details) for details in error.errors()]
+            for problem in found:
+                _remove(values, problem.key)
+            scenario = Scenario.model_validate(values)
+        scenario = scenario.model_copy(update={"base": str((self.folder / scenario.base).resolve())})
+        invalid = {problem.key for problem in found}
+        found += [
+            problem
+            for problem in checks.problems(resolve(scenario))
+            if invalid.isdisjoint((problem.key, *problem.depends_on))
+        ]
+        return scenario, found
+
+
+def describe_problems(origin: str, problems: Iterable[Problem]) -> str:
+    lines = [f"  {problem.key}: {problem.message}" for problem in dict.fromkeys(problems)]
+    return "\n".join([f"{origin} has {len(lines)} problem{'s' * (len(lines) > 1)}:", *lines])
+
+
+def read_draft(source: ScenarioLike) -> Draft:
+    if isinstance(source, Scenario):
+        return Draft(source.model_dump(exclude_unset=True, exclude_none=True, warnings=False)).tidied()
+    if isinstance(source, Mapping):
+        return Draft(copy.deepcopy(dict(source))).tidied()
+    path = find_scenario(source)
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than 1 MiB, so it is no scenario file.")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = " Write Windows paths with / or in 'single quotes'." if "\\" in path.read_text("utf-8") else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    return Draft(values, path.stem, str(source), path.parent).tidied()
+
+
+def find_scenario(source: str | os.PathLike[str]) -> Path:
+    """A file, or else a shipped scenario."""
+    if Path(source).is_file():
+        return Path(source)
+    shipped = shipped_scenarios()
+    if str(source) in shipped:
+        return shipped[str(source)]
+    raise InputError(
+        f"{source}: no such file, and no shipped scenario of that name.{_suggest(str(source), shipped)} "
+        "`fedsemi list` shows the shipped ones."
+    )
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts as TOML values; a bare word is a string."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise InputError(f"--set {assignment}: write KEY=VALUE, like --set audit.trials=1000.")
+        try:
+            overrides[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            listed = text.startswith("[") and text.endswith("]")
+            # A shell strips the quotes from ["semi","cosine"].
+            overrides[key] = [word.strip() for word in text[1:-1].split(",")] if listed else text
+    return overrides
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for name, field in Scenario.model_fields.items():
+        keys.append(name)
+        if isinstance(field.default, Table):
+            keys += [f"{name}.{key}" for key in type(field.default).model_fields]
+    return keys
+
+
+def unknown_key(key: str) -> str:
+    keys = known_keys()
+    table, _, name = key.rpartition(".")
+    elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
+    beside = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == table]
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else _suggest(name, beside)
+    return "unknown key." + (
+        hint or _suggest(key, keys) or f" The keys here are: {', '.join(beside or keys)}."
+    )
+
+
+def _suggest(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _field_problem(details: ErrorDetails) -> Problem:
+    key = ".".join(map(str, details["loc"][:2]))
+    if details["type"] == "extra_forbidden":
+        return Problem(key, unknown_key(key))
+    if details["type"] == "model_type":
+        return Problem(key, f"should be a table, written [{key}].")
+    message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return Problem(key, f"{message}; got {details['input']!r:.80}.")
+
+
+def _remove(values: dict[str, Any], key: str) -> None:
+    table, _, name = key.partition(".")
+    if key in values:
+        del values[key]
+    elif isinstance(values.get(table), dict):
+        values[table].pop(name, None)

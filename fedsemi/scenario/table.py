@@ -1,0 +1,45 @@
+"""What the tables of a scenario have in common."""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+MAX_CLIENTS = 1_000_000
+MAX_ROUNDS = 10_000
+MAX_TRIALS = 100_000_000
+MAX_CANARIES = 1_000_000
+MAX_SWEEP_CELLS = 1_000
+
+
+def _whole(value: Any) -> Any:
+    """TOML reads `1e5` as a float, and people write counts that way."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Table(BaseModel):
+    """A table of a scenario. A field's docstring is its entry in the scenario reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def states(self, key: str) -> bool:
+        return key in self.model_fields_set and getattr(self, key) is not None
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy in which the keys that the user left out take these values."""
+        return self.model_copy(update={key: value for key, value in defaults.items() if not self.states(key)})
+
+
+class Problem(NamedTuple):
+    """A fault in a scenario. The message says what is wrong with `key` and how to fix it."""
+
+    key: str
+    message: str
+    # A problem that follows from another key's invalid value is not reported.
+    depends_on: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Bounds, ROC summaries and accounting. Imports no torch, Flower or Ray."""

@@ -1,0 +1,117 @@
+"""What a mechanism claims: composed Gaussian releases, with or without Poisson sampling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from scipy import optimize
+
+from fedsemi.errors import InputError
+from fedsemi.stats.curves import Curve, Gaussian, Profile
+
+_FINE_GRID = 1e-4
+_CURVE_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """`count` Gaussian releases, each of which includes the protected unit with probability `rate`."""
+
+    noise_multiplier: float
+    count: int = 1
+    rate: float = 1.0
+    replace: bool = False
+
+    @property
+    def unsampled(self) -> Gaussian:
+        """Exact at rate 1, and a weaker guarantee than the true one below it."""
+        return Gaussian((2 if self.replace else 1) * math.sqrt(self.count) / self.noise_multiplier)
+
+    def epsilon(self, delta: float, coarseness: float = 1.0) -> float:
+        ceiling = self.unsampled.epsilon(delta)
+        if self.rate >= 1:
+            return ceiling
+        return min(float(_loss_distribution(self, coarseness).get_epsilon_for_delta(delta)), ceiling)
+
+    def curve(self) -> Curve:
+        if self.rate >= 1:
+            return self.unsampled
+        reach = min(max(self.epsilon(1e-10), 1e-3), 60.0)
+        epsilons = np.linspace(0, reach, _CURVE_POINTS)
+        # The accountant returns the worse of adding and removing, so the curve holds in both tails.
+        deltas = _loss_distribution(self, 1.0).get_delta_for_epsilon(epsilons)
+        return Profile.of(epsilons, np.clip(deltas, 0, 1))
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """A claim that trials can refute."""
+
+    epsilon: float
+    delta: float
+    curve: Curve
+    unit: Literal["client", "record"]
+    neighbours: str
+    covers: Literal["round", "run"]
+
+
+def worst(exposures: Sequence[Exposure], delta: float) -> Exposure:
+    """The exposure with the largest ε. A coarse grid is enough to rank them."""
+    if len(exposures) == 1:
+        return exposures[0]
+    return max(exposures, key=lambda exposure: exposure.epsilon(delta, coarseness=20))
+
+
+def noise_for(target: float, delta: float, exposures_at: Callable[[float], Sequence[Exposure]]) -> float:
+    """The least noise multiplier, to within 0.1%, at which no exposure spends more than `target`."""
+
+    def solve(which: int, coarseness: float, start: float, step: float) -> float:
+        def excess(log_noise: float) -> float:
+            return exposures_at(math.exp(log_noise))[which].epsilon(delta, coarseness) - target
+
+        low = high = math.log(start)
+        while excess(high) > 0:
+            low, high = high, high + step
+            if high > math.log(1e6):
+                raise InputError(f"privacy.target_epsilon: no noise reaches {target}. Raise it.")
+        while excess(low) <= 0:
+            low, high = low - step, low
+            if low < math.log(1e-3):
+                raise InputError(
+                    f"privacy.target_epsilon: {target} needs next to no noise. Lower it, or use inf."
+                )
+        tolerance = 2e-4
+        return math.exp(optimize.brentq(excess, low, high, xtol=tolerance) + tolerance)
+
+    noise, settled = 1.0, {}
+    while (which := _worst_index(exposures_at(noise), delta)) not in settled:
+        settled[which] = solve(which, 1.0, solve(which, 20.0, noise, 0.7), 0.02)
+        noise = max(settled.values())
+    return noise
+
+
+def _worst_index(exposures: Sequence[Exposure], delta: float) -> int:
+    return exposures.index(worst(exposures, delta))
+
+
+@lru_cache(maxsize=16)
+def _loss_distribution(exposure: Exposure, coarseness: float) -> Any:
+    """dp-accounting's pessimistic privacy loss distribution, as its PLD accountant builds it."""
+    from dp_accounting import NeighboringRelation
+    from dp_accounting.pld import privacy_loss_distribution
+
+    # Losses grow as 1/z², and with the number of releases; a grid that does not grow too fills the memory.
+    mu = exposure.unsampled.mu / math.sqrt(exposure.count)
+    spread = mu * (mu / 2 + 10) * math.sqrt(max(exposure.count * exposure.rate, 1.0))
+    step = _FINE_GRID * coarseness * max(1.0, spread / 40) * min(1.0, max(mu * 5, 0.01))
+    relation = NeighboringRelation.REPLACE_ONE if exposure.replace else NeighboringRelation.ADD_OR_REMOVE_ONE
+    single = privacy_loss_distribution.from_gaussian_mechanism(
+        exposure.noise_multiplier,
+        sampling_prob=exposure.rate,
+        value_discretization_interval=step,
+        neighboring_relation=relation,
+    )
+    return single.self_compose(exposure.count) if exposure.count > 1 else single
