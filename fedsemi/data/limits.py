@@ -1,0 +1,37 @@
+"""The largest data that fedsemi takes. Each limit is checked before the memory is claimed."""
+
+from pathlib import Path
+
+from fedsemi.errors import InputError
+
+MAX_FILE_BYTES = 8 << 30
+MAX_VALUES = 2_000_000_000
+MAX_COLUMNS = 100_000
+MAX_CLASSES = 10_000
+
+
+def check_size(size: int, origin: str | Path) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{origin} holds {size / 2**30:,.1f} GiB, and the limit is {MAX_FILE_BYTES >> 30} GiB. "
+            "Use a sample of its rows."
+        )
+
+
+def check_values(rows: int, width: int, origin: str | Path) -> None:
+    if rows * width > MAX_VALUES:
+        raise InputError(
+            f"{origin} has {rows:,} rows of {width:,} values, and the limit is {MAX_VALUES:,} values in all. "
+            "Use fewer rows or features."
+        )
+
+
+def check_file(path: Path) -> None:
+    """Refuse what is missing, empty, too large, or no regular file (a pipe would block for ever)."""
+    if not path.is_file():
+        raise InputError(
+            f"{path}: no such file." if not path.is_dir() else f"{path} is a folder. Name a file."
+        )
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty. Export or download it again.")
+    check_size(path.stat().st_size, path)

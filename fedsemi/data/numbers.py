@@ -1,0 +1,84 @@
+"""Reading a column of a table as numbers, with either decimal mark."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedsemi.data.table import Table
+
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", ".")
+_SPACES = r" '\x{a0}\x{202f}"
+_GROUPING = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
+_NUMBER = {
+    mark: rf"(?i)^[-+−]?(((\d+|[1-9]\d?\d?({group}\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"(e[-+]?\d+)?|inf|infinity)$"
+    for mark, group in _GROUPING.items()
+}
+_SAMPLE = 1000
+
+
+class Numbers(NamedTuple):
+    values: NDArray[np.float64]
+    """NaN where the cell is missing or foreign."""
+    foreign: NDArray[np.bool_]
+    """The cells that are neither a number nor a way to write "missing"."""
+
+
+def read_numbers(table: Table, column: int, decimal: str | None = None, fix: str = "") -> Numbers:
+    """`decimal` is the decimal mark, if it is known. `fix` says what to do where the file leaves it open."""
+    kind = table.columns[column].type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        values = table.columns[column].cast(pa.float64(), safe=False).to_numpy()
+        return Numbers(values, np.zeros(len(table), bool))
+    cells = table.text(column)
+    mark = decimal or _proven_mark(cells[:_SAMPLE]) or _open_mark(table, column, fix)
+    if mark == ".":
+        try:
+            return Numbers(cells.cast(pa.float64()).to_numpy(), np.zeros(len(table), bool))
+        except pa.ArrowInvalid:
+            pass  # Some cell is missing, grouped or foreign.
+    numeric = pc.match_substring_regex(cells, _NUMBER[mark])
+    plain = pc.replace_substring_regex(cells.filter(numeric), rf"{_GROUPING[mark]}|^\+", "")
+    plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "−", "-")
+    values = np.full(len(table), np.nan)
+    values[numeric.to_numpy()] = plain.cast(pa.float64()).to_numpy()
+    missing = pc.is_in(pc.ascii_lower(cells), pa.array(MISSING))
+    return Numbers(values, ~pc.or_(numeric, missing).to_numpy())
+
+
+def _fits(cells: pa.ChunkedArray) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    point, comma = (pc.match_substring_regex(cells, _NUMBER[mark]).to_numpy() for mark in ".,")
+    return point, comma
+
+
+def _proven_mark(cells: pa.ChunkedArray) -> str | None:
+    """The mark of the cells that can be read in one way only, like 1,5 and unlike 1,500."""
+    point, comma = _fits(cells)
+    if (point == comma).all():
+        return None
+    return "." if point.sum() >= comma.sum() else ","
+
+
+def _open_mark(table: Table, column: int, fix: str) -> str:
+    """The mark of a column whose first cells do not tell: from its other cells, or else the other columns."""
+    cells = table.text(column)
+    has_point, has_comma = (pc.match_substring(cells, mark).to_numpy() for mark in ".,")
+    marked = has_point | has_comma
+    if not marked.any():
+        return "."
+    if mark := _proven_mark(cells.filter(marked)):
+        return mark
+    ambiguous = marked & _fits(cells)[0]
+    if not ambiguous.any():
+        return "."
+    others = {_proven_mark(other[:_SAMPLE]) for other in table.columns if pa.types.is_string(other.type)}
+    others.discard(None)
+    if len(others) == 1:
+        return str(others.pop())
+    # Semicolons are how decimal commas are saved; elsewhere a lone point is a decimal point.
+    if table.separator == ";" or others or (ambiguous & has_comma).any():
+        table.refuse(column, ambiguous, f"could have a decimal mark or a thousands mark. {fix}")
+    return "."
