@@ -1,8 +1,10 @@
 """Dealing rows to clients, and drawing mock clients that resemble them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsemi.data.dataset import Rows
 
@@ -45,16 +47,27 @@ def dirichlet_owners(strata: Rows, clients: int, alpha: float, rng: np.random.Ge
     return owners
 
 
-def resample(pool: Rows, strata: Rows, like: Partition, count: int, rng: np.random.Generator) -> Partition:
-    """`count` mock clients from `pool`, each with the size and strata of a random client of `like`."""
+def positions_within_owners(owners: Rows, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Rows that are already shuffled, spread evenly over [0, 1) within each client, so that a cut at any
+    share takes that share of every client. Each client's last row stands at 1, beyond every cut."""
+    groups = Partition.by_owner(np.arange(len(owners)), owners, int(owners.max()) + 1)
+    ranks = np.empty(len(owners), np.int64)
+    ranks[groups.rows] = np.arange(len(owners)) - np.repeat(groups.offsets[:-1], groups.sizes)
+    sizes = groups.sizes[owners]
+    return np.where(ranks == sizes - 1, 1.0, (ranks + rng.random(len(groups))[owners]) / sizes)
+
+
+def resample(
+    pool: Rows, strata: Sequence[Rows], like: Partition, count: int, rng: np.random.Generator
+) -> Partition:
+    """`count` mock clients from `pool`, each with the size and strata of a random client of `like`. A row's
+    stand-in shares the first of `strata` that the pool can match, and else is any row of the pool."""
     models = [like[client] for client in rng.integers(len(like), size=count)]
-    wanted = strata[np.concatenate(models)]
-    stock = Partition.by_owner(pool, strata[pool], int(strata.max()) + 1)
-    # A stratum that the pool lacks is drawn from the whole pool.
-    lacking = stock.sizes[wanted] == 0
-    first, choices = (
-        np.where(lacking, 0, stock.offsets[wanted]),
-        np.where(lacking, len(pool), stock.sizes[wanted]),
-    )
-    offsets = np.concatenate([[0], np.cumsum([len(model) for model in models])])
-    return Partition(stock.rows[first + rng.integers(choices)], offsets)
+    originals = np.concatenate(models)
+    rows = pool[rng.integers(len(pool), size=len(originals))]
+    for stratum in reversed(strata):
+        stock = Partition.by_owner(pool, stratum[pool], int(stratum.max()) + 1)
+        matched = stock.sizes[stratum[originals]] > 0
+        wanted = stratum[originals[matched]]
+        rows[matched] = stock.rows[stock.offsets[wanted] + rng.integers(stock.sizes[wanted])]
+    return Partition(rows, np.concatenate([[0], np.cumsum([len(model) for model in models])]))

@@ -1,0 +1,127 @@
+"""Giving a table's columns their roles and types: label, client, numbers and text."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedsemi.data.dataset import Columns, Dataset, Labels, NumberColumn, Rows, TextColumn
+from fedsemi.data.labels import numeric_labels, text_labels
+from fedsemi.data.limits import check_file
+from fedsemi.data.numbers import MISSING, Numbers, read_numbers
+from fedsemi.data.table import Table, read_table
+from fedsemi.errors import InputError
+from fedsemi.scenario.inputs import Data
+
+_PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
+# A number with a currency, a unit or an accountant's sign.
+_DRESSED_NUMBER = r"^[(<>~]?\p{Sc}? ?[-+]?\d[\d.,]*(\)|-| ?[%\p{Sc}]| [\pL°][\pL°/]*|[kmc]?[gm])?$"
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def read_tabular(path: Path, data: Data) -> Dataset:
+    check_file(path)
+    with path.open("rb") as file:
+        header = data.header and not _PURCHASE_ROW.fullmatch(file.readline(2000))
+    label = data.label_column or ("label" if header else "1")
+    wanted = [(label, "data.label_column")]
+    if data.client_column:
+        wanted.append((data.client_column, "data.client_column"))
+    return tabular_dataset(read_table(path, wanted, header), data, label)
+
+
+def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
+    label = table.find(label_name, "data.label_column")
+    client = table.find(data.client_column, "data.client_column") if data.client_column else None
+    dropped = {table.find(name, "data.drop_columns") for name in data.drop_columns}
+    textual = {table.find(name, "data.text_columns") for name in data.text_columns}
+    if label == client:
+        raise InputError(f"data.client_column: {table.names[label]!r} is the label. Name another column.")
+    _refuse_totals(table)
+
+    notes: list[str] = []
+    labels, classes = _labels(table, label, data, label in textual, notes)
+    owners = None if client is None else _names(table, client, "names no client", notes)[0]
+    columns: Columns = []
+    for index, name in enumerate(table.names):
+        if index in dropped or index in (label, client):
+            continue
+        if not name:
+            raise InputError(
+                f"{table.origin}, column {index + 1} has values and no name. Name it, or leave it out with "
+                'data.drop_columns = [""].'
+            )
+        numbers = None if index in textual else _numbers_unless_text(table, index, data)
+        if numbers is None:
+            columns.append(TextColumn(name, table.categories(index)[0]))
+        else:
+            columns.append(NumberColumn(name, numbers.values))
+    if not columns:
+        raise InputError(f"{table.origin} has no column left to learn from. Keep at least one feature.")
+    return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes))
+
+
+def _numbers_unless_text(table: Table, column: int, data: Data) -> Numbers | None:
+    """A column is text if most of its cells are. Stray text among numbers is a fault, and retypes nothing."""
+    numbers = read_numbers(table, column, data.decimal, 'Set data.decimal to "." or ",".')
+    if foreign := int(numbers.foreign.sum()):
+        cells = table.text(column).filter(numbers.foreign)
+        dressed = pc.sum(pc.match_substring_regex(cells, _DRESSED_NUMBER)).as_py()
+        if np.count_nonzero(~np.isnan(numbers.values)) + dressed < foreign - dressed:
+            return None
+        table.refuse(
+            column,
+            numbers.foreign,
+            "is not a plain number, in a column of numbers. Correct or empty the cell, or list the column in "
+            "data.text_columns or data.drop_columns.",
+        )
+    table.refuse(column, np.abs(numbers.values) > _LARGEST, "is too large. Correct or empty the cell.")
+    return numbers
+
+
+def _labels(
+    table: Table, column: int, data: Data, textual: bool, notes: list[str]
+) -> tuple[Labels, tuple[str, ...] | None]:
+    where = f"{table.origin}, column {table.names[column]!r}"
+    numbers = None if textual else _numbers_unless_text(table, column, data)
+    if numbers is None:
+        codes, names = _names(table, column, "is no label", notes)
+        notes += [
+            f"The label {name!r} is a class, not a missing value."
+            for name in names
+            if name.lower() in MISSING
+        ]
+        return text_labels(codes, names, data, where)
+    table.refuse(
+        column,
+        np.isnan(numbers.values),
+        "is no label. Fill it in or delete the row; if it is a class, list the column in data.text_columns.",
+    )
+    return numeric_labels(numbers.values, data, where, indices=False)
+
+
+def _names(table: Table, column: int, problem: str, notes: list[str]) -> tuple[Rows, list[str]]:
+    """A column of class or client names. They are kept as written: 007 is not 7."""
+    codes, names = table.categories(column)
+    if "" in names:
+        table.refuse(column, codes == names.index(""), f"{problem}. Fill it in, or delete the row.")
+    keys = [name.casefold().rstrip(".") for name in names]
+    key, count = Counter(keys).most_common(1)[0]
+    if count > 1:
+        alike = " and ".join(f"{name!r:.40}" for name, own in zip(names, keys, strict=True) if own == key)
+        notes.append(f"Column {table.names[column]!r} has {alike}, which are kept apart.")
+    return codes, names
+
+
+def _refuse_totals(table: Table) -> None:
+    first_cell = table.columns[0][len(table) - 1].as_py()
+    if isinstance(first_cell, str) and first_cell.casefold().rstrip(":") in (
+        "total",
+        "totals",
+        "grand total",
+    ):
+        same = pc.equal(table.text(0), first_cell).to_numpy()
+        if same.sum() == 1:
+            table.refuse(0, same, "starts a row of totals, which is no record. Delete the row.")
