@@ -1,7 +1,7 @@
 """Giving a table's columns their roles and types: label, client, numbers and text."""
 
 import re
-from collections import Counter
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from fedsemi.scenario.inputs import Data
 
 _PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
 # A number with a currency, a unit or an accountant's sign.
-_DRESSED_NUMBER = r"^[(<>~]?\p{Sc}? ?[-+]?\d[\d.,]*(\)|-| ?[%\p{Sc}]| [\pL°][\pL°/]*|[kmc]?[gm])?$"
+_DRESSED_NUMBER = r"^[(<>~]?\p{Sc}? ?[-+]?\d+([.,]\d{3})*([.,]\d+)?(\)|-| ?[%\p{Sc}]| [\pL°][\pL°/]*|[kmc]?[gm])?$"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -55,7 +55,9 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
             )
         numbers = None if index in textual else _numbers_unless_text(table, index, data)
         if numbers is None:
-            columns.append(TextColumn(name, table.categories(index)[0]))
+            codes, texts = table.categories(index)
+            notes += _near_twins(name, texts)
+            columns.append(TextColumn(name, codes))
         else:
             columns.append(NumberColumn(name, numbers.values))
     if not columns:
@@ -107,12 +109,18 @@ def _names(table: Table, column: int, problem: str, notes: list[str]) -> tuple[R
     codes, names = table.categories(column)
     if "" in names:
         table.refuse(column, codes == names.index(""), f"{problem}. Fill it in, or delete the row.")
-    keys = [name.casefold().rstrip(".") for name in names]
-    key, count = Counter(keys).most_common(1)[0]
-    if count > 1:
-        alike = " and ".join(f"{name!r:.40}" for name, own in zip(names, keys, strict=True) if own == key)
-        notes.append(f"Column {table.names[column]!r} has {alike}, which are kept apart.")
+    notes += _near_twins(table.names[column], names)
     return codes, names
+
+
+def _near_twins(column: str, texts: list[str]) -> list[str]:
+    """A note on texts like "Male" and "male", which may or may not mean the same."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), text)
+        if twin != text:
+            return [f"Column {column!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart."]
+    return []
 
 
 def _refuse_totals(table: Table) -> None:

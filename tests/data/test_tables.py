@@ -131,6 +131,16 @@ def test_an_ambiguous_mark_is_asked_for_unless_another_column_tells(frame, read)
     assert read(text, decimal=".", scale="none").features[:, 0].max() < 2
 
 
+def test_spellings_that_may_mean_the_same_are_pointed_out(frame, read):
+    frame.loc[150, "ward"] = "West."
+    assert "Column 'ward' has both 'west' and 'West.'" in " ".join(read(frame.to_csv(index=False)).notes)
+
+
+def test_dates_with_points_are_text(frame, read):
+    split = read(frame.assign(day=["01.02.2024", "13.02.2024"] * 100).to_csv(index=False))
+    assert "day (2)" in split.notes[-1]
+
+
 def test_text_columns_are_categories(frame, read):
     text = frame.assign(age=frame["age"] % 4).to_csv(index=False)
     assert read(text, text_columns=["age"]).features.shape[1] == read(text).features.shape[1] + 3
