@@ -1,7 +1,8 @@
-"""The attacks and canaries, by name. Code is named as text so that checking a scenario imports none."""
+"""Attacks, canaries and mechanisms by name. Code is named as text so that checking a scenario imports none."""
 
 from dataclasses import dataclass
-from typing import Literal
+from importlib import import_module
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -56,3 +57,9 @@ MECHANISMS = {
     "ftrl": "ftrl:Ftrl",
     "dp-sgd": "record:RecordLevel",
 }
+
+
+def load_named(package: str, code: str) -> Any:
+    """The object that an entry above names, from a package of fedsemi."""
+    module, _, name = code.partition(":")
+    return getattr(import_module(f"fedsemi.{package}.{module}"), name)

@@ -1,0 +1,93 @@
+"""Where the honest clients' updates come from in a trial: fresh training, or a bank of earlier training."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fedsemi.federation.batches import ExtraRecord, Shards
+from fedsemi.federation.local import LocalTraining
+from fedsemi.federation.rng import Rng
+from fedsemi.federation.sampling import Cohort
+from fedsemi.federation.system import State, System
+from fedsemi.federation.threads import in_threads
+from fedsemi.federation.updates import Updates, norms_of
+
+_BANK_UPDATES = 100
+# Under DP-SGD the honest clients' noise is most of what they send, and a larger bank pins its variance down.
+_BANK_UPDATES_WITH_NOISE = 500
+_TASK_CLIENTS = 16
+
+
+class HonestClients(Protocol):
+    def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates: ...
+
+
+@dataclass(frozen=True)
+class FreshTraining:
+    system: System
+
+    def updates(self, state: State, cohort: Cohort, rng: Rng, extra: ExtraRecord | None = None) -> Updates:
+        shards, trials = self.system.clients, cohort.replied.nonzero()[:, 0]
+        table = self.system.local.updates(
+            state.parameters, shards, cohort.clients[cohort.replied], rng, trials, extra
+        )
+        return Updates.packed(table, cohort.replied, shards.sizes[cohort.clients])
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Unclipped updates from one state of the trunk. Clipping and all that follows run afresh in each trial."""
+
+    table: Tensor
+    norms: Tensor
+    rows: Tensor
+    first: Tensor
+    """For each client, where its `draws` updates start in the table."""
+    draws: int
+
+    @classmethod
+    def of(cls, system: System, state: State, clients: Tensor, most: int, threads: int) -> "Bank":
+        """A bank of at most `most` updates. Where `clients` are more than that, a sample stands in for all."""
+        rng = system.rng("bank", state.round)
+        wanted = _BANK_UPDATES_WITH_NOISE if system.local.privacy else _BANK_UPDATES
+        clients = clients[rng.uniform(len(clients)).argsort()]
+        banked = clients[:most]
+        draws = max(min(math.ceil(wanted / len(banked)), most // len(banked)), 1)
+        first = clients.new_zeros(len(system.clients))
+        first[clients] = torch.arange(len(clients), device=clients.device) % len(banked) * draws
+        owners = banked.repeat_interleave(draws)
+        table = train_many(system, system.local, state, system.clients, owners, threads, "bank")
+        return cls(table, norms_of(table), system.clients.sizes[owners], first, draws)
+
+    def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
+        index = self.first[cohort.clients]
+        if self.draws > 1:
+            index += rng.integers(self.draws, *index.shape)
+        return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index])
+
+
+def train_many(
+    system: System,
+    local: LocalTraining,
+    state: State,
+    shards: Shards,
+    clients: Tensor,
+    threads: int,
+    purpose: str | None,
+) -> Tensor:
+    """The updates of many clients from one state. Without a `purpose` to draw for, in the rows' stored order."""
+    table = state.parameters.new_empty(len(clients), system.model.size)
+    batch_values = min(local.schedule.batch_size, int(shards.sizes.max())) * shards.features[0].numel()
+    share = max(_TASK_CLIENTS, local.trainer.clients_at_once(batch_values, system.device.type))
+    tasks = shards.sizes[clients].argsort(stable=True).split(share)
+
+    def train(task: int) -> None:
+        rng = system.rng(purpose, state.round, task) if purpose else None
+        table[tasks[task]] = local.updates(state.parameters, shards, clients[tasks[task]], rng)
+
+    for _ in in_threads(train, range(len(tasks)), threads):
+        pass
+    return table

@@ -1,0 +1,24 @@
+"""DP-FedAvg (McMahan et al. 2018): a trusted server noises the sum of the clipped updates."""
+
+from dataclasses import replace
+
+from fedsemi.federation.mechanisms.base import Covers, Mechanism, Release, Sums
+from fedsemi.federation.optimisers import Memory
+from fedsemi.federation.rng import Rng
+from fedsemi.stats.accounting import Exposure
+
+
+class Central(Mechanism):
+    def release(self, sums: Sums, round_: int, memory: Memory, rng: Rng) -> Release:
+        noise = rng.normal(*sums.vector.shape)
+        sums.vector.add_(noise, alpha=self.noise_multiplier * self.scenario.privacy.clip_norm)
+        return super().release(sums, round_, memory, rng)
+
+    def noise_variance(self, memory: Memory) -> float:
+        return (self.noise_multiplier * self.scenario.privacy.clip_norm) ** 2
+
+    def exposures(self, covers: Covers) -> list[Exposure]:
+        (exposure,) = super().exposures(covers)
+        # Only Poisson sampling amplifies. Dropout is in nobody's control, so the claim does not count on it.
+        amplified = covers == "run" and self.sampler.scheme == "poisson"
+        return [replace(exposure, rate=self.sampler.rate) if amplified else exposure]

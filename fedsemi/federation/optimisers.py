@@ -1,0 +1,97 @@
+"""Server optimisers (Reddi et al. 2021, arXiv:2003.00295), and how an observer of the models undoes them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsemi.scenario.schema import Server
+
+# What is carried from round to round. Each tensor has a leading dimension of one, or of the trials.
+Memory = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class FedAvg:
+    settings: Server
+
+    def initial_memory(self, parameters: Tensor) -> Memory:
+        return {}
+
+    def direction(self, mean: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        """The model's step at a learning rate of 1, and the next memory."""
+        return mean, {}
+
+    def undo(self, direction: Tensor, memory: Memory) -> Tensor:
+        """The mean update that gave this direction."""
+        return direction
+
+
+class FedAvgM(FedAvg):
+    def initial_memory(self, parameters: Tensor) -> Memory:
+        return {"momentum": torch.zeros_like(parameters)}
+
+    def direction(self, mean: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        momentum = mean.add(memory["momentum"], alpha=self.settings.momentum)
+        return momentum, {"momentum": momentum}
+
+    def undo(self, direction: Tensor, memory: Memory) -> Tensor:
+        return direction.sub(memory["momentum"], alpha=self.settings.momentum)
+
+
+class FedAdagrad(FedAvg):
+    def initial_memory(self, parameters: Tensor) -> Memory:
+        second = torch.full_like(parameters, self.settings.adaptivity**2)
+        return {"momentum": torch.zeros_like(parameters), "second_moment": second}
+
+    def direction(self, mean: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        momentum = torch.lerp(mean, memory["momentum"], self.settings.momentum)
+        second = self._second_moment(mean.square(), memory["second_moment"])
+        direction = momentum / second.sqrt().add_(self.settings.adaptivity)
+        return direction, {"momentum": momentum, "second_moment": second}
+
+    def undo(self, direction: Tensor, memory: Memory) -> Tensor:
+        return self._preimage(direction, memory, memory["second_moment"], 1.0)
+
+    def _second_moment(self, square: Tensor, previous: Tensor) -> Tensor:
+        return square.add_(previous)
+
+    def _preimage(self, r: Tensor, memory: Memory, a: Tensor, b: float) -> Tensor:
+        """Solve r·√(a + b·g²) = c + e·g for the mean update g. Of two solutions, this is the smaller."""
+        e = 1 - self.settings.momentum
+        c = torch.add(self.settings.momentum * memory["momentum"], r, alpha=-self.settings.adaptivity)
+        r2, c2 = r.square(), c.square()
+        leading = r2.mul(-b).add_(e * e)
+        root = (leading * a).add_(c2, alpha=b).clamp_(min=0).sqrt_().mul_(r)
+        # Two forms of one root; each is used where it subtracts no near-equal numbers.
+        agreeing = r2.mul_(a).sub_(c2).div_(root.add(c, alpha=e))
+        opposed = root.sub_(c, alpha=e).div_(leading.clamp_(min=1e-7 * e * e))
+        return torch.where(c.mul_(r) > 0, agreeing, opposed)
+
+
+class FedAdam(FedAdagrad):
+    def undo(self, direction: Tensor, memory: Memory) -> Tensor:
+        beta2 = self.settings.beta2
+        return self._preimage(direction, memory, beta2 * memory["second_moment"], 1 - beta2)
+
+    def _second_moment(self, square: Tensor, previous: Tensor) -> Tensor:
+        return torch.lerp(square, previous, self.settings.beta2)
+
+
+class FedYogi(FedAdagrad):
+    def undo(self, direction: Tensor, memory: Memory) -> Tensor:
+        previous, change = memory["second_moment"], 1 - self.settings.beta2
+        shrinking, growing = (self._preimage(direction, memory, previous, b) for b in (-change, change))
+        return torch.where(shrinking.square() < previous, shrinking, growing)
+
+    def _second_moment(self, square: Tensor, previous: Tensor) -> Tensor:
+        return torch.addcmul(previous, square, (square - previous).sign_(), value=1 - self.settings.beta2)
+
+
+OPTIMISERS = {
+    "fedavg": FedAvg,
+    "fedavgm": FedAvgM,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "fedadagrad": FedAdagrad,
+}
