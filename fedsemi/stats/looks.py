@@ -1,6 +1,7 @@
 """The price of looking at the same trials more than once."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 FALSE_ALARM_RATE = 0.001
 _FIRST_LOOK = 250
@@ -26,3 +27,10 @@ class Looks:
         """The share of any error level that one look may spend."""
         later = self.extension * (self.extension + 1) if self.extension > 1 else 1
         return 1 / (len(self.counts) * later)
+
+
+def verdict_of(p_value: float | None, audits: int = 1) -> Literal["not-refuted", "refuted", "no-claim"]:
+    """For the smallest p-value of this many audits."""
+    if p_value is None:
+        return "no-claim"
+    return "refuted" if p_value * audits <= FALSE_ALARM_RATE else "not-refuted"

@@ -1,0 +1,210 @@
+"""The `replay` and `full` games on the built-in system.
+
+They play the same rounds. A replay starts from the trunk and takes honest updates from its banks; the full game
+starts from the initial model and trains every client of every trial.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fedsemi.audit.attacks.fitted import FITTED_SEMI
+from fedsemi.audit.attacks.semi import predicted_distance
+from fedsemi.audit.auditor import AuditingClient, returning_client
+from fedsemi.audit.canary import Canary
+from fedsemi.audit.games.base import Prepared, block_size_for, power_of_two
+from fedsemi.audit.insertion import Insertion, released_rounds
+from fedsemi.audit.observer import Briefing, Observer, Releases, named_attack
+from fedsemi.audit.study import Study
+from fedsemi.federation.evaluation import Quality, evaluate
+from fedsemi.federation.honest import Bank, FreshTraining, HonestClients
+from fedsemi.federation.local import everyone
+from fedsemi.federation.mechanisms.record import RecordLevel
+from fedsemi.federation.rng import Rng
+from fedsemi.federation.sampling import Cohort
+from fedsemi.federation.stack_trainer import StackTrainer
+from fedsemi.federation.system import State, System
+from fedsemi.federation.updates import Updates
+from fedsemi.scenario.catalog import ATTACKS, CANARIES, load_named
+
+BANK_VALUES = 2**27
+_HIDDEN_STATE_HORIZON = 10
+# The values of one tensor of a batch: within a CPU's cache, and enough to fill a GPU.
+_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
+_KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
+_PICTURES = 8
+
+
+def play(
+    system: System,
+    state: State,
+    last: int,
+    trials: int,
+    send: Callable[[State, Cohort], list[Updates]],
+    rng: Rng,
+) -> Iterator[State]:
+    """The states after each round up to `last`. `send` gives what a round's cohort sends."""
+    while state.round < last:
+        groups = send(state, system.sampler.draw(state.round + 1, trials, rng))
+        sums = system.mechanism.contribute(groups, system.model.size, state.mechanism, rng)
+        state = system.finish_round(state, sums, rng)
+        yield state
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """From a saved state, runs the rounds many times with or without the canary, and gives the released models."""
+
+    system: System
+    start: State
+    released: list[int]
+    honest: dict[int, HonestClients]
+    auditor: AuditingClient
+    insertion: Insertion
+
+    def releases(self, present: bool, trials: int, rng: Rng) -> tuple[Releases, Tensor | None]:
+        """With them, each trial's position among the insertion's rounds, unless the auditing client is sampled."""
+        rounds = self.insertion.rounds
+        place = None if self.insertion.kind == "sampled" else rng.integers(len(rounds), trials)
+
+        def send(state: State, cohort: Cohort) -> list[Updates]:
+            round_ = state.round + 1
+            honest = self.honest[round_]
+            if place is None:
+                cohort, seat = self.auditor.sampled_seat(cohort)
+            elif round_ in rounds:
+                cohort, seat = self.auditor.certain_seat(cohort, place == rounds.index(round_), rng)
+            else:
+                return [honest.updates(state, cohort, rng)]
+            return [
+                honest.updates(state, cohort, rng),
+                self.auditor.updates(state, seat, present, honest, rng),
+            ]
+
+        seen = set(self.released)
+        states = play(self.system, self.start, self.released[-1], trials, send, rng)
+        models = [self.start.parameters, *(state.parameters for state in states if state.round in seen)]
+        return Releases(self.released, models), place
+
+
+@dataclass(frozen=True)
+class RoundsExperiment:
+    rounds: Rounds
+    observer: Observer
+    tensors_per_trial: int
+
+    def batch_size(self, device_type: str) -> int:
+        size, kept = self.rounds.system.model.size, self.tensors_per_trial
+        return power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / kept) / size, 2**20)
+
+    def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
+        return self.observer.scores(*self.rounds.releases(present, trials, rng))
+
+
+@dataclass(frozen=True)
+class FederatedGame:
+    study: Study
+
+    @cached_property
+    def block_size(self) -> int:
+        system, scenario = self.study.system, self.study.scenario
+        schedule, rows = system.local.schedule, round(self.study.split.clients.sizes.mean())
+        vector = 6e-9 * system.model.size + 2e-6
+        step = 1e-10 * min(schedule.batch_size, rows) * system.model.size + (
+            vector if scenario.record_level else 0
+        )
+        client = schedule.steps(rows) * (
+            step if isinstance(system.local.trainer, StackTrainer) else 10 * step + 1e-3
+        )
+        trained = system.sampler.size if self._full else scenario.record_level
+        whole_run = self._full or scenario.sampled
+        rounds = scenario.training.rounds if whole_run else len(self._released(Insertion((1,)))) - 1
+        return block_size_for(rounds * (vector + trained * client))
+
+    @property
+    def threadsafe(self) -> bool:
+        return not self.study.system.model.stochastic
+
+    def quality(self, round_: int) -> Quality:
+        study = self.study
+        return evaluate(
+            study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}"
+        )
+
+    def predicted_distance(self, insertion: Insertion) -> float:
+        return predicted_distance(self._briefing(insertion), insertion.rounds[0])
+
+    def prepare(self, insertion: Insertion) -> Prepared:
+        study, briefing = self.study, self._briefing(insertion)
+        system, scenario, canary = study.system, study.scenario, briefing.canary
+        attacks = {name: named_attack(name) for name in scenario.audit.attacks}
+        if "semi" in attacks and scenario.hides_server_state and insertion.kind == "fixed":
+            attacks["semi"] = FITTED_SEMI
+        observer = Observer(briefing, insertion, attacks)
+        distances = [predicted_distance(briefing, round_) for round_ in insertion.spaced()]
+        released = list(briefing.released)
+        played = range(released[0] + 1, released[-1] + 1)
+        honest = {round_: self._honest(round_, insertion, len(played)) for round_ in played}
+        rounds = Rounds(
+            system,
+            study.state_after(released[0]),
+            released,
+            honest,
+            self._auditor(canary, insertion),
+            insertion,
+        )
+        images = canary.data is not None and canary.data.features.dim() == 4
+        return Prepared(
+            RoundsExperiment(rounds, observer, 2 * len(released) + self._full * 2 * system.sampler.size),
+            None if insertion.kind == "sampled" else sum(distances) / len(distances),
+            canary.data.features[:_PICTURES].cpu().numpy() if canary.data and images else None,
+        )
+
+    @property
+    def _full(self) -> bool:
+        return self.study.scenario.audit.game == "full"
+
+    def _briefing(self, insertion: Insertion) -> Briefing:
+        choose = load_named("audit.canaries", CANARIES[self.study.scenario.canary.kind])
+        return Briefing(self.study, choose(self.study, insertion), self._released(insertion), self._full)
+
+    def _released(self, insertion: Insertion) -> list[int]:
+        scenario, latest = self.study.scenario, insertion.rounds[-1]
+        audit = scenario.audit
+        if not all(ATTACKS[name].knows_round for name in audit.attacks):
+            last = scenario.training.rounds
+        elif audit.horizon != "auto":
+            last = latest + audit.horizon - 1
+        else:
+            last = self.study.system.mechanism.windows(latest)[-1][-1]
+            last = max(last, latest + scenario.hides_server_state * (_HIDDEN_STATE_HORIZON - 1))
+        return released_rounds(scenario, 1 if self._full else insertion.rounds[0], last)
+
+    def _honest(self, round_: int, insertion: Insertion, banks: int) -> HonestClients:
+        system = self.study.system
+        sampler = system.sampler
+        alone = sampler.scheme != "poisson" and sampler.size == 1 and insertion.round == round_
+        # With no honest client to train, there is nothing to bank.
+        if self._full or (alone and system.local.privacy):
+            return FreshTraining(system)
+        most = max(BANK_VALUES // (banks * system.model.size), 2 * sampler.size)
+        clients = sampler.possible(round_, system.device)
+        return Bank.of(system, self.study.state_after(round_ - 1), clients, most, self.study.threads)
+
+    def _auditor(self, canary: Canary, insertion: Insertion) -> AuditingClient:
+        study, system = self.study, self.study.system
+        hosts = everyone(system.clients)
+        if insertion.kind == "sampled":
+            hosts = hosts.new_tensor([returning_client(system)])
+        elif isinstance(system.mechanism, RecordLevel):
+            hosts = hosts.new_tensor(system.mechanism.hosts)
+        anchors = {}
+        for round_ in () if self._full else insertion.rounds:
+            model = study.state_after(round_ - 1).parameters
+            anchors[round_] = model if system.local.privacy else canary.units(system, model)
+        return AuditingClient(
+            system, canary, hosts, torch.as_tensor(study.split.reference, device=system.device), anchors
+        )

@@ -1,0 +1,119 @@
+"""Likelihood ratios between Gaussians whose covariances are low rank plus a multiple of the identity."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_COLUMNS_AT_ONCE = 4096
+# Below this share of the largest eigenvalue, float32 resolves nothing.
+_RESOLUTION = 1e-6
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The covariance basisᵀ·diag(values)·basis + floor·I. The basis's rows are orthonormal; values fall."""
+
+    basis: Tensor
+    values: Tensor
+    floor: float = 0.0
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, floor: float = 0.0) -> "Spectrum":
+        """Of rowsᵀ·rows + floor·I. The basis takes over the memory of `rows`."""
+        if len(rows) > rows.shape[1]:
+            rows = torch.linalg.qr(rows, mode="r").R
+        gram = rows @ rows.T
+        # Scaled, because the eigensolver underflows on the tiny updates of a tiny learning rate.
+        scale = gram.diagonal().sum().clamp(min=1e-37)
+        values, vectors = torch.linalg.eigh(gram / scale)
+        kept = (values > _RESOLUTION * values[-1:]).nonzero()[:, 0].flip(0)
+        values = values[kept] * scale
+        rotation = (vectors[:, kept] / values.sqrt()).T.contiguous()
+        for columns in rows.split(_COLUMNS_AT_ONCE, 1):
+            columns[: len(kept)] = rotation @ columns
+        return cls(rows[: len(kept)], values, floor)
+
+    def shrunk(self, samples: int) -> "Spectrum":
+        """Oracle approximating shrinkage (Chen et al. 2010): few samples miss the variance outside their span."""
+        size, values = self.basis.shape[1], self.values.double()
+        trace, squares = float(values.sum()), float(values.square().sum())
+        spread = squares - trace**2 / size
+        share = min((squares + trace**2) / ((samples + 1) * spread), 1.0) if spread > 0 else 1.0
+        return Spectrum(self.basis, self.values * (1 - share), self.floor + share * trace / size)
+
+    def above(self, least: float) -> "Spectrum":
+        """Without the directions whose variance is below `least`; the floor takes their variance."""
+        rank = int((self.values > least).sum())
+        spilled = float(self.values[rank:].sum()) / self.basis.shape[1]
+        basis = self.basis if rank == len(self.basis) else self.basis[:rank].clone()
+        return Spectrum(basis, self.values[:rank], self.floor + spilled)
+
+    def plus(self, vector: Tensor) -> "Spectrum":
+        """With vector·vectorᵀ added."""
+        rows = torch.cat([self.basis, vector])
+        rows[:-1] *= self.values.sqrt()[:, None]
+        return Spectrum.of_rows(rows, self.floor)
+
+
+@dataclass(frozen=True)
+class LogRatio:
+    """x·weights + offset − ½·xᵀ·curvature·x, for each row x of a centred batch."""
+
+    weights: Tensor
+    offset: Tensor
+    distance: Tensor
+    """The squared Mahalanobis distance between the two means."""
+    curvature: Spectrum | None
+
+    def __call__(self, centred: Tensor) -> Tensor:
+        if len(self.weights) == 1:
+            ratio = centred @ self.weights[0] + self.offset
+        else:
+            ratio = torch.linalg.vecdot(centred, self.weights) + self.offset
+        if self.curvature is None:
+            return ratio
+        along = (centred @ self.curvature.basis.T).square_() @ self.curvature.values
+        return ratio - (along + self.curvature.floor * centred.square().sum(1)) / 2
+
+
+@dataclass(frozen=True)
+class GaussianPair:
+    """N(shift, present·Σ + noise·I) against N(0, absent·Σ + noise·I), with Σ given by `spectrum`."""
+
+    spectrum: Spectrum
+    absent: float
+    present: float
+    noise: float = 0.0
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """Multiply by the inverse of the present world's covariance."""
+        along, elsewhere = self._variances(self.present)
+        basis = self.spectrum.basis
+        return torch.addmm(vectors, (vectors @ basis.T) * (elsewhere / along - 1), basis) / elsewhere
+
+    def distance(self, shifts: Tensor) -> Tensor:
+        return torch.linalg.vecdot(shifts, self.solve(shifts))
+
+    def log_ratio(self, shifts: Tensor) -> LogRatio:
+        weights = self.solve(shifts)
+        distance = torch.linalg.vecdot(shifts, weights)
+        if self.absent == self.present:
+            return LogRatio(weights, -distance / 2, distance, None)
+        (along0, elsewhere0), (along1, elsewhere1) = (
+            self._variances(self.absent),
+            self._variances(self.present),
+        )
+        others = self.spectrum.basis.shape[1] - len(along0)
+        volume = (along0 / along1).log().sum() + others * math.log(elsewhere0 / elsewhere1)
+        flat = 1 / elsewhere1 - 1 / elsewhere0
+        curvature = Spectrum(self.spectrum.basis, 1 / along1 - 1 / along0 - flat, flat)
+        return LogRatio(weights, (volume - distance) / 2, distance, curvature)
+
+    def _variances(self, count: float) -> tuple[Tensor, float]:
+        """Along each direction of the basis, and in every other direction."""
+        values = count * self.spectrum.values
+        least = _RESOLUTION * float(values[:1].sum())
+        elsewhere = max(count * self.spectrum.floor + self.noise, least) or 1.0
+        return values + elsewhere, elsewhere

@@ -1,0 +1,173 @@
+"""What a run found. `result.json` holds these fields."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedsemi.scenario.load import read_stored
+from fedsemi.scenario.schema import Scenario
+
+FORMAT = 1
+Verdict = Literal["not-refuted", "refuted", "no-claim"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def __getitem__(self, key: str) -> Any:
+        """So that code written for the JSON works on the objects too."""
+        return self.model_dump(mode="json", include={key})[key]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class Claim(Record):
+    epsilon: float | None
+    """None where nothing is claimed."""
+    delta: float
+    unit: Literal["client", "record"]
+    neighbours: str
+    covers: Literal["round", "run"]
+
+
+class Training(Record):
+    epsilon: float | None = None
+    """The accountant's ε for the whole run."""
+    noise_multiplier: float | None = None
+    accuracy: float | None = None
+    """On the test rows, after the last round."""
+    loss: float | None = None
+    accuracy_with_canaries: float | None = None
+    """Of the `one-run` game's own run."""
+
+
+class Row(Record):
+    """One attack on one insertion round. Its bounds are pointwise."""
+
+    round: int | None
+    attack: str
+    trials: int
+    epsilon_lower: float
+    epsilon_gaussian: float
+    epsilon_ceiling: float
+    auc: float | None
+    tpr_at_fpr: dict[str, float | None]
+    accuracy: float | None
+    """Of the trunk's model after this round."""
+    epsilon_predicted: float | None
+    """The Gaussian reading that the canary's Mahalanobis distance predicts for `semi`."""
+    tau_hit_rate: float | None
+
+
+class Finding(Record):
+    kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
+    message: str
+
+
+class Timing(Record):
+    total_s: float
+    trials_s: float
+
+
+class Result(Record):
+    format: int = FORMAT
+    verdict: Verdict
+    exceeded: Literal["epsilon", "curve"] | None
+    p_value: float | None
+    confidence: float
+    epsilon_lower: float
+    """The best row, corrected for having looked at every row."""
+    claim: Claim
+    training: Training
+    rows: list[Row]
+    findings: list[Finding]
+    notes: list[str]
+    """What a reader must know to read the figures rightly."""
+    stopped_early: bool
+    predicted_by_round: dict[int, float] | None
+    """Under `rounds = "auto"`, the predictions from which the round was chosen."""
+    timing: Timing
+    versions: dict[str, str]
+    folder: Path = Field(exclude=True)
+
+    @property
+    def scenario(self) -> Scenario:
+        """The resolved scenario."""
+        return read_stored(self.folder / "scenario.toml")
+
+    def scores(self, row: Row | int = 0) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The absent and the present scores of a row, given itself or its place in `rows`."""
+        row = self.rows[row] if isinstance(row, int) else row
+        with np.load(scores_path(self.folder, row.round)) as saved:
+            return saved[f"{row.attack}.absent"][: row.trials], saved[f"{row.attack}.present"][: row.trials]
+
+    def canary_images(self, round_: int | None) -> NDArray[np.float32] | None:
+        """Some rows of that insertion's canary, as rows × channels × height × width, if it is made of images."""
+        with np.load(scores_path(self.folder, round_)) as saved:
+            return saved.get("canary")
+
+    def claimed_curve(self) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        """False-positive rates, and the highest true-positive rates that the claim allows at them."""
+        if self.claim.epsilon is None:
+            return None
+        with np.load(self.folder / "scores" / "claim.npz") as saved:
+            return saved["fpr"], saved["tpr"]
+
+    def _repr_html_(self) -> str:
+        from fedsemi.report.page import notebook_html
+
+        return notebook_html(self)
+
+
+class SweepCell(Record):
+    name: str
+    """The cell's run folder, within the sweep's."""
+    settings: dict[str, Any]
+    result: Result | None = Field(exclude=True)
+    error: str | None = None
+
+
+class SweepResult(Record):
+    format: int = FORMAT
+    verdict: Verdict | None
+    """Corrected for the number of cells. None if a cell failed and none of the others is refuted."""
+    p_value: float | None
+    cells: list[SweepCell]
+    timing: Timing
+    folder: Path = Field(exclude=True)
+
+    @property
+    def failed(self) -> list[SweepCell]:
+        return [cell for cell in self.cells if cell.error]
+
+    def _repr_html_(self) -> str:
+        from fedsemi.report.page import notebook_html
+
+        return notebook_html(self)
+
+
+class Plan(Record):
+    """What `check` found out without training."""
+
+    claim: Claim
+    training: Training
+    facts: dict[str, Any]
+    """What was understood of the data and the model."""
+    work: dict[str, Any]
+    notes: list[str]
+
+
+class SweepPlan(Record):
+    cells: dict[str, Plan]
+
+
+def insertion_name(round_: int | None) -> str:
+    return "run" if round_ is None else f"round-{round_:04d}"
+
+
+def scores_path(folder: Path, round_: int | None) -> Path:
+    return folder / "scores" / f"{insertion_name(round_)}.npz"
