@@ -79,7 +79,7 @@ def load_object(spec: str, base: Path, key: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: importing {module_name} failed:\n{_users_traceback(error)}") from error
+        raise InputError(f"{key}: importing {module_name} failed:\n{users_traceback(error)}") from error
     try:
         return attrgetter(name)(module)
     except AttributeError:
@@ -140,6 +140,16 @@ def source_fingerprint(spec: str, base: Path) -> str:
     return digest.hexdigest()
 
 
+def source_files(spec: str, base: Path) -> list[Path]:
+    """The files under `base` that `spec` needs."""
+    return [path for name in _sources(spec.partition(":")[0], base) if (path := _source_file(name, base))]
+
+
+def user_folder() -> Path:
+    """The folder from which the user's modules are being served."""
+    return _FINDER.folder
+
+
 def user_modules() -> list[ModuleType]:
     """The modules loaded from the current scenario's folder, which other processes cannot import."""
     return [sys.modules[name] for name in sorted(_FINDER.served) if name in sys.modules]
@@ -153,10 +163,10 @@ def users_code(where: str) -> Iterator[None]:
     except (InputError, AuditError):
         raise
     except (Exception, SystemExit) as error:
-        raise AuditError(f"Your code failed in {where}:\n{_users_traceback(error)}") from error
+        raise AuditError(f"Your code failed in {where}:\n{users_traceback(error)}") from error
 
 
-def _users_traceback(error: BaseException) -> str:
+def users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
     return "".join(report.format()).rstrip()

@@ -100,7 +100,9 @@ def read_draft(source: ScenarioLike) -> Draft:
         return Draft(source.model_dump(exclude_unset=True, exclude_none=True, warnings=False)).tidied()
     if isinstance(source, Mapping):
         return Draft(copy.deepcopy(dict(source))).tidied()
-    path = find_scenario(source)
+    path = Path(source).expanduser()
+    if not path.is_file():
+        path = find_shipped(str(source), "no such file, and no shipped scenario of that name")
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than 1 MiB, so it is no scenario file.")
@@ -115,17 +117,19 @@ def read_draft(source: ScenarioLike) -> Draft:
     return Draft(values, path.stem, str(source), path.parent).tidied()
 
 
-def find_scenario(source: str | os.PathLike[str]) -> Path:
-    """A file, or else a shipped scenario."""
-    if Path(source).is_file():
-        return Path(source)
+def read_stored(path: Path) -> Scenario:
+    """A run folder's resolved scenario, whether or not the files that it names still exist."""
+    scenario = Scenario.model_validate(read_draft(path).values)
+    return scenario.model_copy(update={"base": str((path.parent / scenario.base).resolve())})
+
+
+def find_shipped(name: str, missing: str = "no shipped scenario of that name") -> Path:
     shipped = shipped_scenarios()
-    if str(source) in shipped:
-        return shipped[str(source)]
-    raise InputError(
-        f"{source}: no such file, and no shipped scenario of that name.{_suggest(str(source), shipped)} "
-        "`fedsemi list` shows the shipped ones."
-    )
+    if name not in shipped:
+        raise InputError(
+            f"{name}: {missing}.{_suggest(name, shipped)} `fedsemi list` shows the shipped ones."
+        )
+    return shipped[name]
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

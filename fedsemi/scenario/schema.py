@@ -172,7 +172,7 @@ class Compute(Table):
     """`"auto"` takes a GPU where there is one."""
     address: str | None = None
     """An existing Ray cluster, as `host:port`, `ray://host:port` or `"auto"`. By default `RAY_ADDRESS`."""
-    gpus_per_worker: Positive | None = None
+    gpus_per_worker: Annotated[float, Field(ge=0.001, le=1)] | None = None
     """Each actor's share of a GPU. By default the GPUs are divided evenly."""
 
 
@@ -207,6 +207,12 @@ class Scenario(Table):
     @property
     def sampled(self) -> bool:
         return self.canary.participation == "sampled"
+
+    @property
+    def weighs_every_round(self) -> bool:
+        """Whether one trial's score rests on evidence about every round."""
+        untold = not all(ATTACKS[name].knows_round for name in self.audit.attacks)
+        return untold or self.sampled or self.audit.rounds == "uniform"
 
     @property
     def hides_server_state(self) -> bool:

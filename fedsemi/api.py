@@ -1,0 +1,53 @@
+"""The Python API. The engine is imported only once a scenario has passed its checks."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsemi.scenario.load import ScenarioLike, read_draft
+from fedsemi.scenario.sweep import expand
+
+if TYPE_CHECKING:
+    from fedsemi.result import Plan, Result, SweepPlan, SweepResult
+
+
+def run(
+    scenario: ScenarioLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> "Result | SweepResult":
+    """Audit a scenario: a path, the name of a shipped one, a dict or a `Scenario`.
+
+    The run is saved in `out`, by default a folder under `runs/` that is named after its settings. Running it
+    again resumes. `overrides` has dotted keys, like `{"audit.trials": 1000}`.
+    """
+    began, draft = time.perf_counter(), read_draft(scenario).overridden(overrides or {})
+    checked = expand(draft) if draft.values.get("sweep") else draft.validated()
+    from fedsemi.runner.command import run_one, run_sweep
+    from fedsemi.runner.progress import Progress
+
+    path = None if out is None else Path(out).expanduser()
+    if isinstance(checked, list):
+        return run_sweep(draft, checked, path, Progress(progress), began)
+    return run_one(draft, checked, path, Progress(progress), began)
+
+
+def check(scenario: ScenarioLike, *, overrides: Mapping[str, Any] | None = None) -> "Plan | SweepPlan":
+    """Validate a scenario against its data, and work out its claim and its work. Trains nothing."""
+    draft = read_draft(scenario).overridden(overrides or {})
+    checked = expand(draft) if draft.values.get("sweep") else draft.validated()
+    from fedsemi.runner.command import check_one, check_sweep
+
+    return check_sweep(draft, checked) if isinstance(checked, list) else check_one(draft, checked)
+
+
+def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
+    """Open a finished run folder or sweep."""
+    from fedsemi.runner.folder import SWEEP_MANIFEST, read_result, read_sweep
+
+    path = Path(folder).expanduser()
+    return read_sweep(path) if (path / SWEEP_MANIFEST).exists() else read_result(path)

@@ -1,0 +1,267 @@
+"""One audit from start to finish: trunk, trials, bounds, run folder."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsemi import __version__
+from fedsemi.audit.games.base import Game, Prepared
+from fedsemi.audit.games.federated import FederatedGame
+from fedsemi.audit.games.one_run import play_one_run
+from fedsemi.audit.insertion import Insertion, planned_insertions
+from fedsemi.errors import InputError
+from fedsemi.files import write_atomically
+from fedsemi.report.write import write_run_report
+from fedsemi.result import Finding, Result, Timing, insertion_name, scores_path
+from fedsemi.runner.analysis import Analyst, Reading, predicted_epsilon, refuse_if_blind
+from fedsemi.runner.blocks import SIDES, Arrays, BlockStore, save_arrays
+from fedsemi.runner.folder import RunFolder, identity_of
+from fedsemi.runner.notes import outcome_notes
+from fedsemi.runner.plan import insertion_count
+from fedsemi.runner.progress import Progress
+from fedsemi.runner.subject import Description, Site, Subject
+from fedsemi.runner.workers import Workers
+from fedsemi.scenario.schema import Scenario
+from fedsemi.stats.looks import Looks, verdict_of
+from fedsemi.stats.one_run import CanaryScores
+
+_CURVE_FPRS = np.unique(np.concatenate([np.logspace(-9, 0, 200), np.linspace(0, 1, 101)]))
+
+
+@dataclass(frozen=True)
+class Command:
+    """What the audits of one command share."""
+
+    workers: Workers
+    progress: Progress
+    cells: int = 1
+    trunks: dict[str, Path] = field(default_factory=dict)
+
+
+def audit_identity(description: Description) -> dict[str, Any]:
+    fingerprints = {f"fingerprint.{name}": digest for name, digest in description.fingerprints.items()}
+    return identity_of(description.scenario, fingerprints)
+
+
+def run_audit(
+    subject: Subject, calibration_stated: bool, path: Path, command: Command, began: float
+) -> Result:
+    description = subject.description
+    with RunFolder.opened(path, audit_identity(description)) as folder:
+        scenario = _with_frozen_calibration(description.scenario, calibration_stated, folder)
+        result = folder.finished_result(scenario.audit.trials)
+        # A sweep that has grown asks more of a refutation than the one for which this cell stopped.
+        if result and not (result.stopped_early and verdict_of(result.p_value, command.cells) != "refuted"):
+            command.progress.say(f"{path} is already finished.")
+            if not (path / "report.html").exists():
+                write_run_report(result)
+            return result
+        folder.begin(scenario)
+        if scenario.audit.game != "one-run":
+            command.workers.warm_up()
+        site = Site(
+            path, command.workers.device, command.workers.threads(True), command.progress, command.trunks
+        )
+        result = _Audit(description, scenario, subject.train(site), folder, command).run(began)
+        (path / "report.html").unlink(missing_ok=True)
+        folder.finish(scenario, result)
+        with command.progress.stage("Writing the report"):
+            write_run_report(result)
+        return result
+
+
+def _with_frozen_calibration(scenario: Scenario, stated: bool, folder: RunFolder) -> Scenario:
+    """More calibration would change the scores of trials that are already counted."""
+    asked = scenario.audit.calibration_trials
+    frozen = folder.chosen_once("calibration_trials", lambda: asked)
+    if stated and frozen != asked:
+        raise InputError(
+            f"{folder.path} belongs to another audit: audit.calibration_trials was {frozen}, and is now {asked}. "
+            "Nothing was changed. Choose another --out."
+        )
+    return scenario.model_copy(
+        update={"audit": scenario.audit.model_copy(update={"calibration_trials": frozen})}
+    )
+
+
+class _Audit:
+    def __init__(
+        self, description: Description, scenario: Scenario, game: Game, folder: RunFolder, command: Command
+    ) -> None:
+        self.description, self.scenario, self.game, self.folder = description, scenario, game, folder
+        self.workers, self.progress, self.cells = command.workers, command.progress, command.cells
+        audit = scenario.audit
+        extension = 1 if audit.game == "one-run" else folder.look_number(audit.trials)
+        self.looks = Looks.planned(
+            audit.trials, audit.stop_early and description.guarantee is not None, extension
+        )
+        rows = insertion_count(scenario) * len(audit.attacks)
+        self.analyst = Analyst(scenario, description.guarantee, rows, self.looks.share)
+        self.findings: dict[Finding, None] = {}
+        self.training: dict[str, float | None] = {}
+
+    def run(self, began: float) -> Result:
+        scenario, guarantee, trials_before = self.scenario, self.description.guarantee, self.workers.trials_s
+        first, last = self.game.quality(0), self.game.quality(scenario.training.rounds)
+        if last:
+            self.training = {"accuracy": last.accuracy, "loss": last.loss}
+        insertions, predicted = self._insertions()
+        readings: list[Reading] = []
+        for place, insertion in enumerate(insertions):
+            if scenario.audit.game == "one-run":
+                readings += self._one_run(insertion)
+            else:
+                readings += self._trials(insertion, later=len(insertions) - place - 1)
+            if self._may_stop([reading.p_value for reading in readings]):
+                break
+        if guarantee:
+            save_arrays(
+                self.folder.path / "scores" / "claim.npz",
+                {"fpr": _CURVE_FPRS, "tpr": guarantee.curve.power(_CURVE_FPRS)},
+            )
+        p_value = min((reading.p_value for reading in readings if reading.p_value is not None), default=None)
+        headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
+        cut_short = len(readings) < self.analyst.rows or readings[-1].row.trials < scenario.audit.trials
+        stopped_early = scenario.audit.stop_early and cut_short
+        rows = [reading.row for reading in readings]
+        exceeded = guarantee is not None and headline > guarantee.epsilon
+        return Result(
+            verdict=verdict,
+            exceeded=None if verdict != "refuted" else "epsilon" if exceeded else "curve",
+            p_value=p_value,
+            confidence=scenario.audit.confidence,
+            epsilon_lower=headline,
+            claim=self.description.claim,
+            training=self.description.training.model_copy(update=self.training),
+            rows=rows,
+            findings=list(self.findings),
+            notes=[
+                *outcome_notes(
+                    scenario, self.description.claim, rows, self.looks, stopped_early, first, last
+                ),
+                *self.description.notes,
+            ],
+            stopped_early=stopped_early,
+            predicted_by_round=predicted,
+            timing=Timing(
+                total_s=time.perf_counter() - began, trials_s=self.workers.trials_s - trials_before
+            ),
+            versions=_versions(),
+            folder=self.folder.path.resolve(),
+        )
+
+    def _insertions(self) -> tuple[list[Insertion], dict[int, float] | None]:
+        insertions = planned_insertions(self.scenario)
+        if self.scenario.audit.rounds != "auto":
+            return insertions, None
+
+        def predict() -> list[float]:
+            distances = []
+            with self.progress.stage("Predicting each round's leakage", len(insertions)) as advance:
+                for insertion in insertions:
+                    distances.append(self.game.predicted_distance(insertion))
+                    advance(1)
+            return distances
+
+        distances = self.folder.chosen_once("predicted_distances", predict)
+        delta = self.scenario.privacy.delta
+        predicted = {
+            round_: predicted_epsilon(distance, delta) for round_, distance in enumerate(distances, 1)
+        }
+        return [insertions[int(np.argmax(distances))]], predicted
+
+    def _may_stop(self, p_values: list[float | None]) -> bool:
+        return self.scenario.audit.stop_early and any(
+            verdict_of(p, self.cells) == "refuted" for p in p_values
+        )
+
+    def _trials(self, insertion: Insertion, later: int) -> list[Reading]:
+        audit, round_, name = self.scenario.audit, insertion.round, insertion_name(insertion.round)
+        title = "the whole run" if round_ is None else f"round {round_}"
+        counted, calibration = (
+            BlockStore(self.folder.path, self.scenario.seed, name, purpose, self.game.block_size)
+            for purpose in ("counted", "calibration")
+        )
+        about = self.folder.path / "trials" / name / "about.json"
+        prepared: Prepared | None = None
+
+        def complete(store: BlockStore, trials: int, ahead: int, what: str) -> Arrays:
+            nonlocal prepared
+            blocks = store.missing(trials)
+            if prepared is None and (blocks or not about.exists()):
+                with self.progress.stage(f"Preparing {title}"):
+                    prepared = self.game.prepare(insertion)
+                _save_about(about, prepared)
+            if prepared and blocks:
+                with self.progress.stage(f"{trials:,} {what} a side for {title}", trials) as advance:
+                    advance(trials - sum(block.trials for block in blocks))
+                    for block, arrays in self.workers.run(
+                        prepared.experiment, blocks, self.game.threadsafe, ahead
+                    ):
+                        store.save(block, arrays)
+                        advance(block.trials)
+            return store.read(trials)
+
+        ahead = 0 if audit.stop_early else later * (audit.trials + audit.calibration_trials)
+        aside = complete(
+            calibration, audit.calibration_trials, ahead + self.looks.counts[0], "calibration trials"
+        )
+        for count in self.looks.counts:
+            arrays = complete(counted, count, ahead, "trials")
+            scored = {
+                attack: self.analyst.trial_scores(attack, round_, arrays, aside) for attack in audit.attacks
+            }
+            if count < audit.trials and self._may_stop(
+                [self.analyst.p_value(scores) for scores, _ in scored.values()]
+            ):
+                break
+        stored = {key: values for _, sides in scored.values() for key, values in sides.items()}
+        refuse_if_blind(stored, title)
+        facts = json.loads(about.read_text(encoding="utf-8"))
+        self.findings |= dict.fromkeys(map(Finding.model_validate, facts["findings"]))
+        picture = {} if facts["canary"] is None else {"canary": np.array(facts["canary"], np.float32)}
+        save_arrays(scores_path(self.folder.path, round_), stored | picture)
+        quality = self.game.quality(round_) if round_ else None
+        accuracy = quality.accuracy if quality else self.training.get("accuracy")
+        return [
+            self.analyst.read(scores, attack, round_, accuracy, facts["predicted_distance"], arrays)
+            for attack, (scores, _) in scored.items()
+        ]
+
+    def _one_run(self, insertion: Insertion) -> list[Reading]:
+        assert isinstance(self.game, FederatedGame)
+        title, began = f"One run with {self.scenario.audit.canaries:,} canaries", time.perf_counter()
+        with self.progress.stage(title, 2 * self.scenario.training.rounds) as advance:
+            run = play_one_run(self.game.study, insertion, lambda: advance(1))
+        self.workers.trials_s += time.perf_counter() - began
+        self.training["accuracy_with_canaries"] = run.quality.accuracy
+        stored: Arrays = {f"semi.{side}": run.scores[run.included == (side == "present")] for side in SIDES}
+        refuse_if_blind(stored, "the run")
+        save_arrays(scores_path(self.folder.path, None), stored)
+        scores = CanaryScores(run.scores, run.included, self.analyst.tie_seed("semi", None))
+        return [self.analyst.read(scores, "semi", None, run.quality.accuracy, None, {})]
+
+
+def _save_about(path: Path, prepared: Prepared) -> None:
+    """What preparing found out, so that a finished insertion need not be prepared again."""
+    facts = {
+        "predicted_distance": prepared.predicted_distance,
+        "findings": [finding.model_dump() for finding in prepared.findings],
+        "canary": None if prepared.canary is None else prepared.canary.tolist(),
+    }
+    write_atomically(path, json.dumps(facts))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"fedsemi": __version__}
+    for package in ("torch", "numpy", "scipy", "flwr", "ray", "opacus", "dp-accounting"):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,103 @@
+"""The built-in subjects: the federated system that a scenario configures, and the running mean."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedsemi.audit.games.federated import FederatedGame
+from fedsemi.audit.games.mean import MeanGame
+from fedsemi.audit.study import Study
+from fedsemi.federation.claims import build_mechanism, claimed_guarantee, run_epsilon
+from fedsemi.federation.evaluation import starting_parameters
+from fedsemi.federation.mechanisms.base import Mechanism
+from fedsemi.federation.system import State, System
+from fedsemi.result import Training
+from fedsemi.runner.folder import identity_of, short_hash
+from fedsemi.runner.inputs import Inputs
+from fedsemi.runner.memory import checked_memory
+from fedsemi.runner.subject import Description, Site
+from fedsemi.runner.trunk import Trunk
+from fedsemi.scenario.schema import Scenario
+
+
+@dataclass(frozen=True)
+class MeanSubject:
+    description: Description
+
+    def train(self, site: Site) -> MeanGame:
+        return MeanGame(self.description.scenario)
+
+
+@dataclass(frozen=True)
+class BuiltinSubject:
+    scenario: Scenario
+    inputs: Inputs
+
+    @cached_property
+    def mechanism(self) -> Mechanism:
+        return build_mechanism(self.scenario, self.inputs.split.clients.sizes)
+
+    @cached_property
+    def description(self) -> Description:
+        memory = checked_memory(self.scenario, self.inputs.split.features.nbytes, self.inputs.model.size)
+        mechanism = self.mechanism
+        noise = None if self.scenario.privacy.mechanism == "none" else mechanism.noise_multiplier
+        return Description(
+            self.scenario,
+            claimed_guarantee(mechanism),
+            Training(epsilon=run_epsilon(mechanism), noise_multiplier=noise),
+            self.inputs.fingerprints,
+            self.inputs.facts | {"memory_bytes": memory},
+            list(self._notes()),
+        )
+
+    def train(self, site: Site) -> FederatedGame:
+        system = System.of(self.mechanism, self.inputs.model, self.inputs.split, site.device)
+        trunk, rounds = Trunk(site.folder, system), self.scenario.training.rounds
+        identity = identity_of(self.scenario, self.inputs.fingerprints)
+        key = short_hash(
+            {name: value for name, value in identity.items() if not name.startswith(("audit.", "canary."))}
+        )
+        if trunk.rounds_saved() <= rounds and key in site.trunks:
+            trunk.copy_from(site.trunks[key])
+        if trunk.rounds_saved() <= rounds:
+            self._train_trunk(system, trunk, site)
+        site.trunks[key] = site.folder
+        threads = 1 if system.model.stochastic else site.threads
+        return FederatedGame(
+            Study(system, self.inputs.split, trunk.state_after, threads, self.scenario.weighs_every_round)
+        )
+
+    def _train_trunk(self, system: System, trunk: Trunk, site: Site) -> None:
+        rounds = self.scenario.training.rounds
+        with site.progress.stage(f"Training {rounds} rounds through Flower", rounds) as advance:
+            # Not at the top: a run whose trunk is stored needs no Flower.
+            from fedsemi.flower.builtin import train_trunk
+
+            def on_round(state: State) -> None:
+                trunk.save(state)
+                advance(1)
+
+            if not trunk.rounds_saved():
+                trunk.save(system.initial_state(starting_parameters(system, self.inputs.split.reference)))
+            state = trunk.state_after(trunk.rounds_saved() - 1)
+            advance(state.round)
+            train_trunk(system, state, rounds, on_round)
+
+    def _notes(self) -> Iterator[str]:
+        scenario, mechanism = self.scenario, self.mechanism
+        if mechanism.noise_multiplier > 0 and not mechanism.trusts_server:
+            sees = (
+                "every step of each client's training"
+                if scenario.record_level
+                else "each client's own message"
+            )
+            yield (
+                f"The claim also holds against an observer of {sees}. This audit sees global models alone, so "
+                "part of the gap between the bound and the claim is privacy that aggregation adds."
+            )
+        spans = scenario.audit.horizon not in (1, "auto") or scenario.audit.release_every > 1
+        if scenario.audit.game == "replay" and (
+            spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled
+        ):
+            yield "In every replayed round, the clients' updates are those made from the trunk's model of that round."

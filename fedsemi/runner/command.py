@@ -1,0 +1,142 @@
+"""Running or checking a scenario, which may be a sweep."""
+
+import json
+import logging
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedsemi.errors import AuditError, InputError
+from fedsemi.federation.threads import one_thread_per_task
+from fedsemi.files import write_atomically
+from fedsemi.report.write import write_sweep_report
+from fedsemi.result import FORMAT, Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
+from fedsemi.runner.audit import Command, audit_identity, run_audit
+from fedsemi.runner.folder import SWEEP_MANIFEST, claimed, refuse_if_other, short_hash
+from fedsemi.runner.inputs import InputCache
+from fedsemi.runner.plan import plan_of, subject_of
+from fedsemi.runner.progress import Progress
+from fedsemi.runner.subject import Description
+from fedsemi.runner.workers import Workers
+from fedsemi.scenario.load import Draft
+from fedsemi.scenario.schema import Scenario
+from fedsemi.scenario.sweep import Cell
+from fedsemi.stats.looks import verdict_of
+
+_RUNS = Path("runs")
+
+
+def check_one(draft: Draft, scenario: Scenario) -> Plan:
+    return plan_of(subject_of(scenario, draft.origin, InputCache()).description)
+
+
+def check_sweep(draft: Draft, cells: list[Cell]) -> SweepPlan:
+    descriptions = _describe(draft, _sharing_data(cells), InputCache())
+    return SweepPlan(cells={cell.label: plan_of(descriptions[cell.folder_name]) for cell in cells})
+
+
+def run_one(draft: Draft, scenario: Scenario, out: Path | None, progress: Progress, began: float) -> Result:
+    with _command(scenario, progress, cells=1) as command:
+        with progress.stage("Reading the data and sizing the claim"):
+            subject = subject_of(scenario, draft.origin, InputCache())
+            identity = audit_identity(subject.description)
+        path = out or _RUNS / f"{draft.name}-{short_hash(identity)}"
+        return run_audit(subject, scenario.audit.states("calibration_trials"), path, command, began)
+
+
+def run_sweep(
+    draft: Draft, cells: list[Cell], out: Path | None, progress: Progress, began: float
+) -> SweepResult:
+    cache, order = InputCache(), _sharing_data(cells)
+    with _command(cells[0].scenario, progress, len(cells)) as command:
+        with progress.stage(f"Checking {len(cells)} cells"):
+            descriptions = _describe(draft, order, cache)
+        path = out or _RUNS / f"{draft.name}-{_grid_hash(draft)}"
+        with claimed(path, SWEEP_MANIFEST):
+            for name, description in descriptions.items():
+                refuse_if_other(path / name, audit_identity(description))
+            write_atomically(path / SWEEP_MANIFEST, json.dumps({"format": FORMAT}) + "\n")
+            outcomes = {}
+            for place, cell in enumerate(order, 1):
+                progress.say(f"Cell {place} of {len(cells)}: {cell.label}")
+                outcomes[cell.folder_name] = _run_cell(draft, cell, cache, path, command)
+            timing = Timing(total_s=time.perf_counter() - began, trials_s=command.workers.trials_s)
+            sweep = _sweep_result([outcomes[cell.folder_name] for cell in cells], timing, path)
+            write_atomically(path / "result.json", sweep.to_json() + "\n")
+            write_sweep_report(sweep)
+    return sweep
+
+
+@contextmanager
+def _command(scenario: Scenario, progress: Progress, cells: int) -> Iterator[Command]:
+    with one_thread_per_task() as cores:
+        workers = Workers(scenario.compute, cores, progress)
+        try:
+            yield Command(workers, progress, cells)
+        except OSError as error:
+            raise AuditError(f"{error}. Finished work is saved: repeat the command to resume.") from error
+        finally:
+            workers.close()
+
+
+def _sharing_data(cells: list[Cell]) -> list[Cell]:
+    """Cells with the same data run one after another, so that it is read once."""
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(f"{cell.scenario.seed} {cell.scenario.data!r}", []).append(cell)
+    return [cell for group in groups.values() for cell in group]
+
+
+def _describe(draft: Draft, cells: list[Cell], cache: InputCache) -> dict[str, Description]:
+    """Faults that only the data or the model can show are found for every cell before any runs."""
+    descriptions, faults = {}, {}
+    # Backwards, so that the first cell's data is the one left in the cache.
+    for cell in reversed(cells):
+        try:
+            descriptions[cell.folder_name] = subject_of(cell.scenario, draft.origin, cache).description
+        except InputError as error:
+            faults[str(error)] = cell.label
+    if faults:
+        raise InputError("\n".join(f"At {label}: {fault}" for fault, label in reversed(faults.items())))
+    return descriptions
+
+
+def _run_cell(draft: Draft, cell: Cell, cache: InputCache, path: Path, command: Command) -> SweepCell:
+    result, failure, began = None, None, time.perf_counter()
+    try:
+        subject = subject_of(cell.scenario, draft.origin, cache)
+        stated = cell.scenario.audit.states("calibration_trials")
+        result = run_audit(subject, stated, path / cell.folder_name, command, began)
+    except (InputError, AuditError) as error:
+        failure = str(error)
+    except OSError:
+        raise
+    except Exception:
+        failure = traceback.format_exc()
+    if failure:
+        command.progress.say(f"This cell failed, and the others go on. {failure}", logging.ERROR)
+    # JSON has no infinity.
+    settings = {key: "inf" if value == float("inf") else value for key, value in cell.settings.items()}
+    return SweepCell(name=cell.folder_name, settings=settings, result=result, error=failure)
+
+
+def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepResult:
+    p_values = [cell.result.p_value for cell in cells if cell.result and cell.result.p_value is not None]
+    p_value = min(min(p_values) * len(cells), 1.0) if p_values else None
+    verdict = verdict_of(p_value)
+    incomplete = verdict != "refuted" and any(cell.error for cell in cells)
+    return SweepResult(
+        verdict=None if incomplete else verdict,
+        p_value=p_value,
+        cells=cells,
+        timing=timing,
+        folder=path.resolve(),
+    )
+
+
+def _grid_hash(draft: Draft) -> str:
+    """Of all but the values on the axes, the trial count and `[compute]`, so that changing those resumes."""
+    fixed = draft.overridden({"audit.trials": 0, "compute": {}, "sweep": {}}).values
+    return short_hash([fixed, sorted(draft.values["sweep"])])

@@ -1,0 +1,58 @@
+"""How much memory an audit of the built-in system needs."""
+
+import math
+
+import psutil
+
+from fedsemi.audit.games.federated import BANK_VALUES
+from fedsemi.audit.study import reference_size
+from fedsemi.errors import InputError
+from fedsemi.scenario.schema import Scenario
+
+_LIBRARIES = 600 * 2**20
+
+
+def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
+    """An estimate of one process's peak, in bytes. An audit that cannot fit this machine is refused."""
+    audit, training = scenario.audit, scenario.training
+    vector, cohort = 4 * parameters, training.clients_per_round
+    every_round = scenario.weighs_every_round
+    whole_run = every_round or audit.game != "replay" or scenario.privacy.mechanism == "ftrl"
+    played = (
+        training.rounds
+        if whole_run
+        else min(audit.release_every + (audit.horizon if audit.horizon != "auto" else 1), training.rounds)
+    )
+    references = reference_size(audit.reference_size, parameters)
+    banked = min(
+        max(scenario.data.clients, 500 if scenario.record_level else 100) * played, BANK_VALUES // parameters
+    )
+    # Without noise, no direction of the reference is negligible, and the attack keeps them all.
+    noiseless = scenario.privacy.mechanism == "none" or scenario.privacy.noise_multiplier == 0
+    kept = training.rounds if every_round and noiseless and audit.game == "full" else 0
+    canaries = (
+        audit.canaries
+        if scenario.sampled
+        else math.ceil(
+            audit.canaries / (len(audit.rounds) if isinstance(audit.rounds, list) else training.rounds)
+        )
+    )
+    needs = {
+        "the data": data_bytes,
+        "audit.reference_size": vector * references * (1 + noiseless + kept) + 12 * references**2,
+        "training.clients_per_round": vector
+        * (max(banked, 2 * cohort * played) if audit.game == "replay" else 0)
+        + vector * 3 * cohort,
+        "training.rounds": vector * 6 * played,
+        "audit.canaries": vector * 4 * canaries if audit.game == "one-run" else 0,
+        "audit.trials": 48 * audit.trials * len(audit.attacks),
+    }
+    total, available = _LIBRARIES + sum(needs.values()), psutil.virtual_memory().total
+    if total > available:
+        largest = max(needs, key=needs.__getitem__)
+        raise InputError(
+            f"This audit needs about {total / 2**30:,.0f} GiB of memory, and this machine has "
+            f"{available / 2**30:,.0f}. With {parameters:,} trained parameters, most goes to {largest}: "
+            "lower it, or train fewer parameters."
+        )
+    return total
