@@ -41,9 +41,7 @@ class _FolderFinder:
         self.folder = Path()
         self.served: set[str] = set()
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: Any = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if path is None:
             spec = _local_spec(name, self.folder)
         else:
@@ -113,9 +111,7 @@ def spec_problem(spec: str, base: Path) -> str | None:
         return None
     if module.endswith(".py"):
         return f'name the module without .py: "{spec.replace(".py:", ":")}".'
-    return (
-        f"no module {module!r}: {_as_path(module, base)}.py does not exist, and no such package is installed."
-    )
+    return f"no module {module!r}: {_as_path(module, base)}.py does not exist, and no such package is installed."
 
 
 def source_fingerprint(spec: str, base: Path) -> str:

@@ -31,9 +31,7 @@ def read_npz(path: Path) -> dict[str, NDArray[Any]]:
             return {name: np.asarray(array) for name, array in arrays.items()}
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
-            raise InputError(
-                f"{path} holds Python objects, and loading them could run code. {_RAGGED}"
-            ) from None
+            raise InputError(f"{path} holds Python objects, and loading them could run code. {_RAGGED}") from None
         raise InputError(f"{path} cannot be read: {error}. Save it again with numpy.savez.") from None
 
 
@@ -88,9 +86,7 @@ def array_dataset(
             )
         x, y = np.concatenate([x, test_x]), np.concatenate([y, test_y])
     test_rows = None if test is None else np.arange(training, len(x))
-    return Dataset(
-        _features(x, data, origin, notes), *_labels(y, data, origin), test_rows, owners, tuple(notes)
-    )
+    return Dataset(_features(x, data, origin, notes), *_labels(y, data, origin), test_rows, owners, tuple(notes))
 
 
 def as_array(values: Any, what: str, origin: str) -> NDArray[Any]:

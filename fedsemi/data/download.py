@@ -44,9 +44,7 @@ def _download(address: str, target: Path, md5: str) -> None:
         title, console = f"Downloading {target.name}", rich.console.Console(stderr=True)
         with (
             urllib.request.urlopen(address, timeout=_TIMEOUT_S) as response,
-            rich.progress.wrap_file(
-                response, response.length or 0, description=title, console=console
-            ) as shown,
+            rich.progress.wrap_file(response, response.length or 0, description=title, console=console) as shown,
             partial.open("wb") as file,
         ):
             shutil.copyfileobj(shown, file)

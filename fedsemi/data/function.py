@@ -81,9 +81,7 @@ def _interpret(result: Any, data: Data, origin: str) -> Dataset:
 def _is_example(item: Any) -> bool:
     """Whether this is one (features, label), and not a client's rows."""
     return (
-        isinstance(item, tuple | list)
-        and len(item) == 2
-        and (np.isscalar(item[1]) or getattr(item[1], "ndim", 1) == 0)
+        isinstance(item, tuple | list) and len(item) == 2 and (np.isscalar(item[1]) or getattr(item[1], "ndim", 1) == 0)
     )
 
 

@@ -23,9 +23,7 @@ def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
     matches = [match for path in sorted(folder.iterdir()) if (match := _NAME.fullmatch(path.name))]
     if len({match[1] for match in matches}) > 1:
         raise InputError(f"{folder} holds the IDX files of several data sets. Give each a folder of its own.")
-    return {
-        (match[2].lower().replace("t10k", "test"), match[3].lower()): folder / match[0] for match in matches
-    }
+    return {(match[2].lower().replace("t10k", "test"), match[3].lower()): folder / match[0] for match in matches}
 
 
 def read_idx_folder(folder: Path, data: Data) -> Dataset:

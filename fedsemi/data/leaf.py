@@ -59,9 +59,7 @@ def _users(path: Path) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
         shard = json.loads(path.read_bytes())
         stated = dict(zip(map(str, shard["users"]), shard.get("num_samples", ()), strict=False))
         users = dict.fromkeys([*map(str, shard["users"]), *shard["user_data"]])
-        samples = [
-            (user, list(shard["user_data"][user]["x"]), list(shard["user_data"][user]["y"])) for user in users
-        ]
+        samples = [(user, list(shard["user_data"][user]["x"]), list(shard["user_data"][user]["y"])) for user in users]
     except (ValueError, RecursionError, OSError) as error:
         raise InputError(f"{path} cannot be read as JSON: {error}. Write it again.") from None
     except (KeyError, TypeError, AttributeError) as error:
@@ -73,8 +71,7 @@ def _users(path: Path) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
         where = f"{path}, user {user!r}"
         if not len(x) == len(y) == stated.get(user, len(y)):
             raise InputError(
-                f"{where} has {len(x)} x and {len(y)} y, and num_samples says {stated.get(user)}. "
-                "Make them agree."
+                f"{where} has {len(x)} x and {len(y)} y, and num_samples says {stated.get(user)}. Make them agree."
             )
         if x:
             yield user, _samples(x, where), as_array(y, "labels", where)

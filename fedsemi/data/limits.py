@@ -29,9 +29,7 @@ def check_values(rows: int, width: int, origin: str | Path) -> None:
 def check_file(path: Path) -> None:
     """Refuse what is missing, empty, too large, or no regular file (a pipe would block for ever)."""
     if not path.is_file():
-        raise InputError(
-            f"{path}: no such file." if not path.is_dir() else f"{path} is a folder. Name a file."
-        )
+        raise InputError(f"{path}: no such file." if not path.is_dir() else f"{path} is a folder. Name a file.")
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty. Export or download it again.")
     check_size(path.stat().st_size, path)

@@ -57,9 +57,7 @@ def positions_within_owners(owners: Rows, rng: np.random.Generator) -> NDArray[n
     return np.where(ranks == sizes - 1, 1.0, (ranks + rng.random(len(groups))[owners]) / sizes)
 
 
-def resample(
-    pool: Rows, strata: Sequence[Rows], like: Partition, count: int, rng: np.random.Generator
-) -> Partition:
+def resample(pool: Rows, strata: Sequence[Rows], like: Partition, count: int, rng: np.random.Generator) -> Partition:
     """`count` mock clients from `pool`, each with the size and strata of a random client of `like`. A row's
     stand-in shares the first of `strata` that the pool can match, and else is any row of the pool."""
     models = [like[client] for client in rng.integers(len(like), size=count)]

@@ -21,9 +21,7 @@ def read_scores(path: Path) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     sides = np.array([_side(word) for word in words])[codes]
     table.refuse(member, sides < 0, "does not say whether the canary was present. Write 1 or 0.")
 
-    values = read_numbers(
-        table, score, fix="Save the scores with more decimals and no thousands mark."
-    ).values
+    values = read_numbers(table, score, fix="Save the scores with more decimals and no thousands mark.").values
     table.refuse(score, np.isnan(values), "is not a number. Every trial needs a score; inf and -inf will do.")
 
     absent, present = values[sides == 0], values[sides == 1]

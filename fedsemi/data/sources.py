@@ -77,11 +77,7 @@ def _named(data: Data, seed: int) -> Dataset:
     from fedsemi.data.download import cache_folder, fetch
 
     folder = fetch(address, sums, cache_folder(data.source))
-    return (
-        read_cifar(folder.joinpath(*sums), data)
-        if data.source == "cifar10"
-        else read_idx_folder(folder, data)
-    )
+    return read_cifar(folder.joinpath(*sums), data) if data.source == "cifar10" else read_idx_folder(folder, data)
 
 
 def _folder(path: Path, data: Data) -> Dataset:

@@ -108,9 +108,7 @@ def _dealt_shares(dataset: Dataset, data: Data, rng: np.random.Generator) -> _Sh
         # Equal sizes give every client the same DP-SGD schedule; the remainder goes to the auditor.
         private -= private % data.clients
         strata, owners = np.zeros(len(shuffled), np.int64), iid_owners(private, data.clients)
-    return _Shares(
-        Partition.by_owner(training[:private], owners, data.clients), training[private:], test, strata
-    )
+    return _Shares(Partition.by_owner(training[:private], owners, data.clients), training[private:], test, strata)
 
 
 def _natural_shares(dataset: Dataset, data: Data, rng: np.random.Generator) -> _Shares:
@@ -123,9 +121,7 @@ def _natural_shares(dataset: Dataset, data: Data, rng: np.random.Generator) -> _
         )
     count = int(owners.max()) + 1
     if count > MAX_CLIENTS:
-        raise InputError(
-            f"{data.source} has {count:,} clients, and the limit is {MAX_CLIENTS:,}. Use a sample."
-        )
+        raise InputError(f"{data.source} has {count:,} clients, and the limit is {MAX_CLIENTS:,}. Use a sample.")
     shuffled = rng.permutation(len(owners))
     positions = positions_within_owners(owners[shuffled], rng)
     test_share = _TEST_SHARE if dataset.test_rows is None else 0.0

@@ -128,9 +128,7 @@ def _read_text(path: Path, wanted: Sequence[tuple[str, str]], header: bool) -> T
         cells = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             # Only a single thread can number the rows. Wide tables need large blocks.
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=16 << 20, skip_rows=skipped, column_names=numbered
-            ),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=16 << 20, skip_rows=skipped, column_names=numbered),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=quoted,

@@ -90,11 +90,7 @@ def _labels(
     numbers = None if textual else _numbers_unless_text(table, column, data)
     if numbers is None:
         codes, names = _names(table, column, "is no label", notes)
-        notes += [
-            f"The label {name!r} is a class, not a missing value."
-            for name in names
-            if name.lower() in MISSING
-        ]
+        notes += [f"The label {name!r} is a class, not a missing value." for name in names if name.lower() in MISSING]
         return text_labels(codes, names, data, where)
     table.refuse(
         column,

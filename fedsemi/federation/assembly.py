@@ -32,12 +32,12 @@ class Assembly:
     """With its features as the first layer takes them."""
     frozen: nn.Module | None = None
     """The layers before `model`."""
+    frozen_fingerprint: str = ""
 
-    def trained_split(self) -> Split:
-        """The split as `model` takes it. This is where the frozen layers run, once."""
-        if self.frozen is None:
-            return self.split
-        return replace(self.split, features=extract(self.frozen, self.split.features, "the frozen layers"))
+    @property
+    def frozen_parameters(self) -> int:
+        tensors = [*self.model.module.parameters(), *(self.frozen.parameters() if self.frozen else ())]
+        return sum(tensor.numel() for tensor in tensors if not tensor.requires_grad)
 
 
 def assemble(scenario: Scenario, split: Split) -> Assembly:
@@ -66,9 +66,7 @@ def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
         backbone = built("model.backbone", split.features.shape[1:])
         split = _for_module(scenario, split, backbone)
         features, labels = _probe(split)
-        frozen.append(
-            tried(backbone, features, f"model.backbone ({settings.backbone})").requires_grad_(False)
-        )
+        frozen.append(tried(backbone, features, f"model.backbone ({settings.backbone})").requires_grad_(False))
         features = torch.from_numpy(extract(frozen[0], features.numpy(), "model.backbone"))
         shape = tuple(features.shape[1:])
         module = built("model.kind", shape) if own else _built_in(scenario, split, shape).module
@@ -93,12 +91,13 @@ def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
             frozen.append(module[:count].eval())
             module, features = module[count:], frozen[-1](features)
         model, notes = _checked(scenario, module, features, labels, classes)
-    if frozen:
-        notes.append(f"The frozen layers run once, and turn each row into {features[0].numel():,} features.")
-    front = nn.Sequential(*frozen) if frozen else None
-    parts = [source_fingerprint(spec, base) for spec in settings.code.values()]
-    code = "".join([*parts, state_fingerprint(front) if front else ""])
-    return Assembly(replace(model, code=code), replace(split, notes=(*split.notes, *notes)), front)
+    code = "".join(source_fingerprint(spec, base) for spec in settings.code.values())
+    if not frozen:
+        return Assembly(replace(model, code=code), _noted(split, *notes))
+    notes.append(f"The frozen layers run once, and turn each row into {features[0].numel():,} features.")
+    front = nn.Sequential(*frozen)
+    code += f"{count}{state_fingerprint(front)}"
+    return Assembly(replace(model, code=code), _noted(split, *notes), front, code)
 
 
 def _checked(
@@ -121,16 +120,12 @@ def _checked(
             model = Model(module, default_loss(outputs, len(labels), classes, name), stochastic)
         if scenario.record_level and not hooks_agree(model, features, labels):
             model = replace(model, hooks_work=False)
-            notes.append(
-                "Opacus's hooks do not fit this model, so DP-SGD takes gradients row by row, slowly."
-            )
+            notes.append("Opacus's hooks do not fit this model, so DP-SGD takes gradients row by row, slowly.")
     return model, notes
 
 
 def _built_in(scenario: Scenario, split: Split, row_shape: tuple[int, ...]) -> Model:
-    return build_model(
-        scenario.model, row_shape, len(split.classes) if split.classes else None, scenario.seed
-    )
+    return build_model(scenario.model, row_shape, len(split.classes) if split.classes else None, scenario.seed)
 
 
 def _probe(split: Split) -> tuple[Tensor, Tensor]:
@@ -146,17 +141,16 @@ def _for_module(scenario: Scenario, split: Split, module: nn.Module) -> Split:
     if torch.equal(sample, sample.long()) and takes_tokens(module, sample):
         tokens = split.features.astype(np.int64, copy=False)
         if np.array_equal(tokens, split.features):
-            notes = (*split.notes, "The features reach the model as integer tokens.")
-            return replace(split, features=tokens, notes=notes)
+            return _noted(replace(split, features=tokens), "The features reach the model as integer tokens.")
     return _real(scenario, split)
 
 
 def _real(scenario: Scenario, split: Split) -> Split:
     if split.features.dtype == np.float32:
         return split
-    notes = list(split.notes)
+    notes: list[str] = []
     features = scaled(split.features, split.reference, scenario.data, notes)
-    return replace(split, features=features, notes=tuple(notes))
+    return _noted(replace(split, features=features), *notes)
 
 
 def _for_built_in(scenario: Scenario, split: Split) -> Split:
@@ -171,8 +165,12 @@ def _for_built_in(scenario: Scenario, split: Split) -> Split:
     elif len(shape) == 2:
         features = features[:, None]
     elif len(shape) == 3 and shape[2] <= 4 < shape[0]:
-        features = np.ascontiguousarray(features.transpose(0, 3, 1, 2))
+        features = features.transpose(0, 3, 1, 2).copy()
     else:
         return split
     note = f"Rows of shape {list(shape)} are taken as images of {list(features.shape[1:])}."
-    return replace(split, features=features, notes=(*split.notes, note))
+    return _noted(replace(split, features=features), note)
+
+
+def _noted(split: Split, *notes: str) -> Split:
+    return replace(split, notes=(*split.notes, *notes)) if notes else split

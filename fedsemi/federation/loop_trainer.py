@@ -1,17 +1,19 @@
 """One client at a time through autograd, for any module. Under DP-SGD it trains with Opacus."""
 
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fedsemi.federation.batches import Batch
-from fedsemi.federation.models import Model
+from fedsemi.federation.models import Model, trained_parameters
+from fedsemi.federation.own_loss import OwnLoss
+from fedsemi.federation.per_example import by_hooks, row_by_row
 from fedsemi.federation.rng import Rng
 from fedsemi.federation.trainer import StepPrivacy
+from fedsemi.usercode import users_code
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class LoopTrainer:
         rng: Rng | None,
     ) -> Tensor:
         (parameters,) = start
-        module = self.model.instance(parameters).train()
-        with self._seeded_layers(start.device, rng), torch.enable_grad():
+        with self._running(start.device, rng), torch.enable_grad():
+            module = self.model.instance(parameters)
+            module.train()
             if privacy:
                 assert rng is not None
                 self._private_steps(module, batches, rate, privacy, rng)
@@ -41,12 +44,20 @@ class LoopTrainer:
 
     @torch.no_grad()
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
-        return torch.stack([_channels_last(self.model.instance(row)).eval()(features) for row in parameters])
+        with self._running(features.device, None):
+            # One copy serves all rows: copying a module costs more than running it on a canary.
+            module = _channels_last(self.model.instance(parameters[0]))
+            module.eval()
+            trained, results = trained_parameters(module), []
+            for row in parameters:
+                torch._foreach_copy_(trained, list(self.model.named(row).values()))
+                results.append(module(features.clone() if self.model.code else features).clone())
+        return torch.stack(results)
 
     def _plain_steps(self, module: nn.Module, batches: Iterable[Batch], rate: float) -> None:
-        trained = _trained(module)
+        trained = trained_parameters(module)
         for batch in batches:
-            loss = self._summed_loss(module, batch) / batch.divisor[0]
+            loss = self._mean_loss(module, batch)
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
@@ -54,51 +65,53 @@ class LoopTrainer:
     def _private_steps(
         self, module: nn.Module, batches: Iterable[Batch], rate: float, privacy: StepPrivacy, rng: Rng
     ) -> None:
-        from opacus import GradSampleModule
         from opacus.optimizers import DPOptimizer
 
-        # Opacus's hooks work on the outputs' gradients; torch warns that the inputs have none.
-        warnings.filterwarnings("ignore", "Full backward hook is firing")
         # Not make_private: it takes the sample rate and the divisor from the data, canary included.
-        wrapped, trained = GradSampleModule(module, loss_reduction="sum"), _trained(module)
+        sample = (by_hooks if self.model.hooks_work else row_by_row)(module, self.model.loss)
+        trained = trained_parameters(module)
         optimiser = DPOptimizer(
             torch.optim.SGD(trained, lr=rate),
             noise_multiplier=privacy.noise_multiplier,
             max_grad_norm=privacy.clip_norm,
-            expected_batch_size=None,
+            expected_batch_size=1,  # Set at each step.
             generator=rng.generator,
         )
         for batch in batches:
             optimiser.expected_batch_size = int(batch.divisor)
             optimiser.zero_grad(set_to_none=True)
-            self._summed_loss(wrapped, batch).backward()
+            sample(batch.features[0], batch.labels[0], batch.mask[0])
             if batch.planted:
                 gradient, sampled = batch.planted
-                for tensor, part in zip(
-                    trained, self.model.named(sampled[:, None] * gradient).values(), strict=True
-                ):
+                for tensor, part in zip(trained, self.model.named(sampled[:, None] * gradient).values(), strict=True):
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
             optimiser.step()
 
-    def _summed_loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        return (self.model.loss(module(batch.features[0]), batch.labels[0]) * batch.mask[0]).sum()
+    def _mean_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        """A lone client's shuffled batches have no padding."""
+        loss = self.model.loss
+        return (loss.raw if isinstance(loss, OwnLoss) else loss)(module(batch.features[0]), batch.labels[0]).mean()
 
     @contextmanager
-    def _seeded_layers(self, device: torch.device, rng: Rng | None) -> Iterator[None]:
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=self.model.stochastic):
+    def _running(self, device: torch.device, rng: Rng | None) -> Iterator[None]:
+        """Seeds the layers that draw random numbers, and reports a failure of the user's code as theirs."""
+        cuda = device.type == "cuda"
+        with (
+            torch.random.fork_rng([device] if cuda else [], enabled=self.model.stochastic),
+            users_code("the model or its loss") if self.model.code else nullcontext(),
+        ):
             if self.model.stochastic:
-                torch.manual_seed(rng.seed() if rng else 0)
+                seed = rng.seed() if rng else 0
+                torch.default_generator.manual_seed(seed)
+                if cuda:
+                    torch.cuda.manual_seed_all(seed)
             yield
-
-
-def _trained(module: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in module.parameters() if tensor.requires_grad]
 
 
 def _channels_last(module: nn.Module) -> nn.Module:
     """Convolutions and pooling run about twice as fast in this layout, but a module's own `view` would fail."""
     if all(type(layer).__module__.startswith("torch.nn.") for layer in module.modules()):
-        for tensor in _trained(module):
+        for tensor in trained_parameters(module):
             if tensor.dim() == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
     return module

@@ -18,6 +18,7 @@ from fedsemi.seeds import numpy_rng
 
 # From outputs and labels to one loss per row.
 Loss = Callable[[Tensor, Tensor], Tensor]
+MAX_BUILT_IN_PARAMETERS = 250_000_000
 
 
 def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -34,6 +35,10 @@ class Model:
     loss: Loss
     stochastic: bool = False
     """Whether training draws from torch's global generator, as dropout does. Threads cannot share that."""
+    hooks_work: bool = True
+    """Whether Opacus's hooks give this module's per-example gradients."""
+    code: str = ""
+    """A hash of the user's code and frozen layers. Empty for a built-in model."""
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -45,10 +50,7 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.shapes).encode())
-        for tensor in self.module.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+        return hashlib.sha256(f"{self.shapes}{state_fingerprint(self.module)}{self.code}".encode()).hexdigest()
 
     def parameters_of(self, module: nn.Module) -> Tensor:
         return self.flat(dict(module.named_parameters())).detach()
@@ -71,15 +73,24 @@ class Model:
             id(tensor): nn.Parameter(values[name].clone()) if name in values else tensor
             for name, tensor in self.module.named_parameters()
         }
-        return copy.deepcopy(self.module, copies)  # type: ignore[arg-type]
+        return copy.deepcopy(self.module, copies)
+
+
+def trained_parameters(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in module.parameters() if tensor.requires_grad]
+
+
+def state_fingerprint(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in (*module.parameters(), *module.buffers()):
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def build_model(settings: ModelSettings, row_shape: tuple[int, ...], classes: int | None, seed: int) -> Model:
     """A built-in model for rows of this shape. `classes` is None for a continuous label."""
     if settings.kind == "linear" and classes is not None:
-        raise InputError(
-            'model.kind: "linear" is for a continuous label, and this data has classes. Use "softmax".'
-        )
+        raise InputError('model.kind: "linear" is for a continuous label, and this data has classes. Use "softmax".')
     if settings.kind == "softmax" and classes is None:
         raise InputError('model.kind: "softmax" is for classes, and this label is continuous. Use "linear".')
     outputs = classes or 1
@@ -95,6 +106,11 @@ def build_model(settings: ModelSettings, row_shape: tuple[int, ...], classes: in
 
 
 def _linear_stack(widths: list[int]) -> nn.Module:
+    if (size := sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))) > MAX_BUILT_IN_PARAMETERS:
+        raise InputError(
+            f"model.hidden: layers of widths {widths} have {size:,} parameters, and the limit is "
+            f"{MAX_BUILT_IN_PARAMETERS:,}. Use narrower layers."
+        )
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]

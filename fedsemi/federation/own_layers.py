@@ -51,9 +51,7 @@ def settle_state(module: nn.Module, changed: list[str], private: bool, record_le
         ]
     if faults:
         more = [f"... and {len(faults) - 5} more."] if len(faults) > 5 else []
-        raise InputError(
-            "\n  ".join(["model.kind: this model cannot be audited as it is:", *faults[:5], *more])
-        )
+        raise InputError("\n  ".join(["model.kind: this model cannot be audited as it is:", *faults[:5], *more]))
     for layer in layers.values():
         if isinstance(layer, _BatchNorm | _InstanceNorm) and layer.training:
             layer.momentum = 0.0

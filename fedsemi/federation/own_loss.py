@@ -50,9 +50,7 @@ def own_loss(spec: str, base: Path, outputs: Tensor, labels: Tensor) -> OwnLoss:
         if not isinstance(value, Tensor) or not value.requires_grad:
             faults.append("its result has no gradient. Return a tensor computed from the outputs.")
         elif value.numel() not in (1, len(labels)):
-            faults.append(
-                f"it gave the shape {list(value.shape)}. Return the mean loss, or one for each row."
-            )
+            faults.append(f"it gave the shape {list(value.shape)}. Return the mean loss, or one for each row.")
         else:
             return OwnLoss(function, flat_outputs, real_labels, per_row=value.numel() > 1)
     raise InputError(

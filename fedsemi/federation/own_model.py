@@ -35,9 +35,7 @@ def call_factory(spec: str, base: Path, key: str, row_shape: tuple[int, ...], ou
     """The module that `spec` builds, in single precision on the CPU. Arguments are passed by their names."""
     factory = load_object(spec, base, key)
     if isinstance(factory, nn.Module) or not callable(factory):
-        raise InputError(
-            f"{key}: {spec} is a {type(factory).__name__}. Name a function or class that builds one."
-        )
+        raise InputError(f"{key}: {spec} is a {type(factory).__name__}. Name a function or class that builds one.")
     width = math.prod(row_shape)
     offered = {"input_shape": row_shape, "num_features": width, "num_classes": outputs}
     required = [
@@ -86,9 +84,7 @@ def tried(module: nn.Module, features: Tensor, name: str) -> nn.Module:
         return MainOutput(module)
     if isinstance(result, tuple | list) and result and isinstance(result[0], Tensor):
         return MainOutput(module)
-    raise InputError(
-        f"{name} returned a {type(result).__name__}. Return a tensor with one entry for each row."
-    )
+    raise InputError(f"{name} returned a {type(result).__name__}. Return a tensor with one entry for each row.")
 
 
 def default_loss(outputs: Tensor, rows: int, classes: int | None, name: str) -> Loss:

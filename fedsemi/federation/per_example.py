@@ -16,8 +16,9 @@ def by_hooks(module: nn.Module, loss: Loss) -> Sampler:
     """Opacus's hooks: one backward pass for the batch."""
     from opacus import GradSampleModule
 
-    # The hooks work on the outputs' gradients; torch warns that the inputs have none.
+    # The hooks work on the outputs' gradients; torch warns that the inputs have none, and that vmap is slow.
     warnings.filterwarnings("ignore", "Full backward hook is firing")
+    warnings.filterwarnings("ignore", "There is a performance drop because")
     wrapped = GradSampleModule(module, loss_reduction="sum")
 
     def sample(features: Tensor, labels: Tensor, mask: Tensor) -> None:

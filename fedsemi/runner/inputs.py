@@ -1,54 +1,80 @@
 """A scenario's data and model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from fedsemi.data.dataset import Features
 from fedsemi.data.split import Split, load_split
-from fedsemi.federation.models import Model, build_model
+from fedsemi.federation.assembly import Assembly, assemble
+from fedsemi.federation.backbone import extract
+from fedsemi.federation.models import Model
 from fedsemi.scenario.schema import Scenario
 
 
 @dataclass(frozen=True)
 class Inputs:
-    split: Split
-    model: Model
+    assembly: Assembly
+    computed: dict[str, Features] = field(default_factory=dict)
+    """The latest features of frozen layers, by the hash of those layers."""
+
+    @property
+    def model(self) -> Model:
+        return self.assembly.model
+
+    @property
+    def raw_split(self) -> Split:
+        """The split before any frozen layers. It costs nothing, and has the same clients as `split`."""
+        return self.assembly.split
+
+    @property
+    def split(self) -> Split:
+        """The split as `model` takes it. Any frozen layers run at the first call."""
+        frozen, key = self.assembly.frozen, self.assembly.frozen_fingerprint
+        if frozen is None:
+            return self.raw_split
+        if key not in self.computed:
+            self.computed.clear()
+            self.computed[key] = extract(frozen, self.raw_split.features, "the frozen layers")
+        return replace(self.raw_split, features=self.computed[key])
 
     @property
     def fingerprints(self) -> dict[str, str]:
         """A run folder is refused if one of these differs. The names appear in that message."""
-        return {"data": self.split.fingerprint, "model": self.model.fingerprint}
+        return {"data": self.raw_split.fingerprint, "model": self.model.fingerprint}
 
     @property
     def facts(self) -> dict[str, Any]:
         """What `check` prints."""
-        split, sizes = self.split, self.split.clients.sizes
-        return {
+        split, sizes = self.raw_split, self.raw_split.clients.sizes
+        facts: dict[str, Any] = {
             "rows": len(split.labels),
-            "features": int(np.prod(split.features.shape[1:])),
+            "features": math.prod(split.features.shape[1:]),
             "classes": len(split.classes) if split.classes else None,
             "clients": len(sizes),
-            "client_rows": {
-                "min": int(sizes.min()),
-                "median": int(np.median(sizes)),
-                "max": int(sizes.max()),
-            },
+            "client_rows": {"min": int(sizes.min()), "median": int(np.median(sizes)), "max": int(sizes.max())},
+            "held_out_rows": {"auditor": len(split.reference) + len(split.candidates), "test": len(split.test)},
             "parameters": self.model.size,
         }
+        if frozen := self.assembly.frozen_parameters:
+            facts["frozen_parameters"] = frozen
+        if split.notes:
+            facts["understood"] = "\n".join(split.notes)
+        return facts
 
 
 class InputCache:
-    """Keeps the latest data, so that the cells of a sweep do not read it again."""
+    """Keeps the latest data and frozen features, so that the cells of a sweep do not make them again."""
 
     def __init__(self) -> None:
         self._split: tuple[object, Split] | None = None
+        self._computed: dict[str, Features] = {}
 
     def load(self, scenario: Scenario) -> Inputs:
         key = (scenario.data, scenario.base, scenario.seed)
         if self._split is None or self._split[0] != key:
-            self._split = None
+            self._split, self._computed = None, {}
             self._split = key, load_split(scenario.data, scenario.base_folder, scenario.seed)
-        split = self._split[1]
-        classes = len(split.classes) if split.classes else None
-        return Inputs(split, build_model(scenario.model, split.features.shape[1:], classes, scenario.seed))
+        return Inputs(assemble(scenario, self._split[1]), self._computed)

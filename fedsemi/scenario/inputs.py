@@ -132,9 +132,7 @@ def _source_problems(data: Data, base: Path) -> Iterator[Problem]:
                 ("data.source",),
             )
         if source == "synthetic" and data.rows * max(data.features, data.classes) > MAX_VALUES:
-            yield Problem(
-                "data.rows", f"the limit is {MAX_VALUES:,} values in all. Use fewer rows or features."
-            )
+            yield Problem("data.rows", f"the limit is {MAX_VALUES:,} values in all. Use fewer rows or features.")
     elif _exists(source, base):
         return
     elif is_spec(source):

@@ -93,9 +93,7 @@ def test_cifar_keeps_its_planes_and_test_batch(tmp_path, load, cifar_archive):
 def test_idx_folders_packed_or_not(tmp_path, load, idx_files):
     for name, content in idx_files.items():
         packed = "labels" in name
-        (tmp_path / (name if packed else name[:-3])).write_bytes(
-            content if packed else gzip.decompress(content)
-        )
+        (tmp_path / (name if packed else name[:-3])).write_bytes(content if packed else gzip.decompress(content))
     split = load(".", clients=4)
     assert split.features.shape == (80, 1, 4, 5) and split.test.tolist() == list(range(60, 80))
     assert np.allclose(split.features[:, 0, 0, 0] * 255, np.arange(80))

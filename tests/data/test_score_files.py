@@ -58,8 +58,7 @@ def test_faults_are_named(tmp_path, content, words):
 @given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=8), st.sampled_from([",.", ";,", "\t."]))
 def test_every_float_comes_back_exactly(tmp_path_factory, values, marks):
     rows = [
-        f"{side}{marks[0]}{repr(value).replace('.', marks[1])}"
-        for side, value in [(0, 0.5), *((1, v) for v in values)]
+        f"{side}{marks[0]}{repr(value).replace('.', marks[1])}" for side, value in [(0, 0.5), *((1, v) for v in values)]
     ]
     content = "\n".join([f"member{marks[0]}score", *rows])
     assert scores_of(tmp_path_factory.mktemp("scores"), content) == [[0.5], values]

@@ -27,9 +27,7 @@ def test_the_shares_are_disjoint_and_complete_and_no_client_is_empty(sizes, part
     assert sorted(np.concatenate(shares)) == list(range(len(owners))) and all(map(len, shares))
     assert split.clients.sizes.min() >= 1
     if partition == "natural":
-        assert np.array_equal(
-            owners[split.clients.rows], np.repeat(range(len(sizes) + 1), split.clients.sizes)
-        )
+        assert np.array_equal(owners[split.clients.rows], np.repeat(range(len(sizes) + 1), split.clients.sizes))
         assert len(split.clients) == len(sizes) + 1
 
 

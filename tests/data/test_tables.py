@@ -54,9 +54,7 @@ def test_a_table_as_people_save_it_equals_the_clean_one(frame, read, way):
 
 
 def test_parquet_equals_csv(frame, read, load, tmp_path):
-    frame.astype({"ward": "category"}).set_axis(range(400, 0, -2)).to_parquet(
-        tmp_path / "t.parquet", index=True
-    )
+    frame.astype({"ward": "category"}).set_axis(range(400, 0, -2)).to_parquet(tmp_path / "t.parquet", index=True)
     assert load("t.parquet", **ROLES).fingerprint == read(frame.to_csv(index=False)).fingerprint
 
 
