@@ -1,10 +1,18 @@
 """The sentences and figures that the terminal and the page share."""
 
+import json
+import re
+from typing import Any
+
 from fedsemi.result import Claim, Result, Row, SweepResult
+from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import FALSE_ALARM_RATE
 
 GAUSSIAN_CAVEAT = "The Gaussian reading is a lower bound only if the mechanism's trade-off curve is Gaussian."
 CEILING_MEANING = "The ceiling is what a perfect attack could certify with these trials."
+GAUSSIAN_LABEL = "Gaussian reading (conditional)"
+_STRONGER_OBSERVERS = {"local": "each client's own message", "dp-sgd": "every step of each client's training"}
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -35,9 +43,7 @@ def claim_sentence(claim: Claim) -> str:
 
 
 def verdict_title(verdict: str | None) -> str:
-    return {"refuted": "Refuted", "not-refuted": "Not refuted", "no-claim": "No claim"}.get(
-        verdict or "", "Incomplete"
-    )
+    return {"refuted": "Refuted", "not-refuted": "Not refuted", "no-claim": "No claim"}.get(verdict or "", "Incomplete")
 
 
 def verdict_sentence(result: Result) -> str:
@@ -77,3 +83,42 @@ def sweep_sentence(sweep: SweepResult) -> str:
 
 def round_label(row: Row) -> str:
     return "run" if row.round is None else str(row.round)
+
+
+def printable(value: object) -> str:
+    """Control characters are not allowed in SVG, and a file's name need not be valid Unicode."""
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", str(value))
+
+
+def setting_text(value: Any) -> str:
+    if value is None:
+        return "–"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def row_title(row: Row) -> str:
+    return row.attack if row.round is None else f"{row.attack}, round {row.round}"
+
+
+def stronger_observer(result: Result, scenario: Scenario) -> str | None:
+    """What else the claim lets an observer see, where that is more than the global models."""
+    return None if result.claim.epsilon is None else _STRONGER_OBSERVERS.get(scenario.privacy.mechanism)
+
+
+def game_sentence(scenario: Scenario) -> str:
+    audit = scenario.audit
+    if audit.game == "one-run":
+        return f"One training run holds {audit.canaries:,} canaries, each included on the toss of a coin."
+    return {
+        "replay": "Each trial replays rounds from the saved states of one training run, with or without the canary.",
+        "full": "Each trial trains afresh, with or without the canary.",
+        "mean": "Each trial releases a running mean of Gaussian batches, with or without the target.",
+    }[audit.game]
+
+
+def comparison_sentence(refuted: int, claims: int, failed: int) -> str:
+    """Runs that were picked by hand have no joint verdict."""
+    failures = f" {failed} of the cells failed." if failed else ""
+    if refuted:
+        return f"The audit refutes the claim of {refuted} of the {claims} that make one.{failures}"
+    return ("No claim is refuted. This does not prove them true." if claims else "None has a claim to test.") + failures

@@ -1,0 +1,109 @@
+"""A report as one HTML page that needs no network and no script."""
+
+import base64
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import tomli_w
+from markupsafe import Markup
+
+from fedsemi.report import wording
+from fedsemi.report.canvas import Plot
+from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
+from fedsemi.report.comparison_plots import ComparisonPlots
+from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
+from fedsemi.report.picture import canary_png
+from fedsemi.report.run_plots import run_plots
+from fedsemi.result import Result, SweepResult
+from fedsemi.scenario.catalog import ATTACKS
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    body: str
+    plot_files: dict[str, str | bytes]
+
+    @property
+    def document(self) -> str:
+        return _render("document", title=self.title, body=Markup(self.body))
+
+
+def notebook_html(result: Result | SweepResult) -> str:
+    """The page's body, whose styles reach nothing outside it."""
+    page = run_page(result) if isinstance(result, Result) else comparison_page(sweep_entries(result), result, {})
+    return page.body
+
+
+def run_page(result: Result) -> Page:
+    scenario, evidence = result.scenario, read_evidence(result)
+    plots = run_plots(result, evidence)
+    png = None if evidence.canary is None else canary_png(evidence.canary)
+    # `base` is where this machine keeps the files, which a page that is passed on need not tell.
+    settings = {key: value for key, value in scenario.as_dict().items() if key != "base" and value != {}}
+    body = _render(
+        "run",
+        result=result,
+        scenario=scenario,
+        scenario_toml=tomli_w.dumps(settings),
+        best=strongest(result.rows),
+        gaussian=max(row.epsilon_gaussian for row in result.rows),
+        attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
+        views={row.attack: ATTACKS[row.attack].view for row in result.rows},
+        stronger_observer=wording.stronger_observer(result, scenario),
+        plots=plots,
+        canary=png and base64.b64encode(png).decode(),
+    )
+    title = f"{wording.verdict_title(result.verdict)}: {result.folder.name}"
+    return Page(title, body, _svg_files(plots) | ({"canary.png": png} if png else {}))
+
+
+def comparison_page(entries: Sequence[Entry], sweep: SweepResult | None, links: dict[str, str]) -> Page:
+    """Of a sweep's cells, or with no `sweep`, of separate runs. `links` leads from their names to their own pages."""
+    found = configurations(entries)
+    drawn = ComparisonPlots(found)
+    body = _render(
+        "comparison",
+        sweep=sweep,
+        entries=entries,
+        configurations=found,
+        sections=drawn.sections,
+        fronts=drawn.fronts,
+        cautions=list(cautions(entries)),
+        links=links,
+    )
+    title = f"{wording.verdict_title(sweep.verdict)}: {sweep.folder.name}" if sweep else f"{len(entries)} runs compared"
+    return Page(title, body, _svg_files([plot for section in drawn.sections for plot in section.plots]))
+
+
+def link(target: Path, folder: Path) -> str:
+    """From a page in this folder."""
+    return quote(os.fsencode(Path(os.path.relpath(target, folder.resolve())).as_posix()))
+
+
+def _svg_files(plots: Sequence[Plot]) -> dict[str, str | bytes]:
+    return {f"{plot.name}.svg": plot.svg for plot in plots}
+
+
+def _render(name: str, **values: Any) -> str:
+    return wording.printable(_templates().get_template(f"{name}.html.jinja").render(values))
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedsemi.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals["wording"] = wording
+    templates.filters |= {"number": wording.number, "percent": wording.percent, "setting": wording.setting_text}
+    return templates
