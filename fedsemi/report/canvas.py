@@ -77,7 +77,7 @@ def house_style() -> Iterator[None]:
 class Canvas:
     """Panels of these heights, one above the other, over a legend."""
 
-    def __init__(self, heights: Sequence[float] = (2.6,), left: float = 0.68) -> None:
+    def __init__(self, heights: Sequence[float] = (2.6,), left: float = 0.74) -> None:
         self._figure, self._heights, self._left = Figure(), heights, left
         self._legend: dict[str, Artist] = {}
         self.panels = [self._figure.add_axes((0, 0, 1, 1)) for _ in heights]
@@ -101,7 +101,7 @@ class Canvas:
             panel.set_position((self._left / _WIDTH, (top - tall) / height, width / _WIDTH, tall / height))
             # Left to itself, matplotlib measures every tick to place these.
             panel.xaxis.set_label_coords(0.5, -0.27 / tall)
-            panel.yaxis.set_label_coords(-0.5 / width, 0.5)
+            panel.yaxis.set_label_coords(-0.55 / width, 0.5)
             top -= tall + _BETWEEN
         if labels:
             figure.legend(list(self._legend.values()), labels, loc="lower center", ncols=columns, borderaxespad=0)

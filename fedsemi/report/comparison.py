@@ -1,5 +1,6 @@
 """Runs side by side: what tells them apart, their spread over seeds, and which of them may share an axis."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from fedsemi.scenario.schema import Scenario
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 _CHANGE_NO_RESULT = ("base", "compute.", "sweep.")
+# Noise that is sized for one target ε misses it by a little, and differently for each mechanism.
+_SAME_EPSILON = 1.002
 
 
 @dataclass(frozen=True)
@@ -158,10 +161,12 @@ def points_of(group: Iterable[Configuration], x: str, y: str) -> list[Point]:
 def pareto_front(points: Sequence[Point], utility: str) -> list[Point]:
     """By rising ε, the points that no other beats on one count and at least equals on the other."""
     sign = -1 if utility == "accuracy" else 1
+    levels, level = {}, -math.inf
+    for epsilon in sorted(point.x.mean for point in points):
+        levels[epsilon] = level = level if epsilon <= level * _SAME_EPSILON else epsilon
 
     def costs(point: Point) -> tuple[float, float]:
-        # Noise that was sized for one target ε reaches it only to a few digits.
-        return float(f"{point.x.mean:.3g}"), sign * point.y.mean
+        return levels[point.x.mean], sign * point.y.mean
 
     front: list[Point] = []
     for point in sorted(points, key=costs):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class Section:
     title: str
     plots: list[Plot]
     tabulated: list[Configuration]
+
+    @property
+    def varying_keys(self) -> list[str]:
+        first = self.tabulated[0].settings
+        return [key for key in first if any(each.settings[key] != first[key] for each in self.tabulated)]
 
 
 class ComparisonPlots:
@@ -62,16 +68,16 @@ class ComparisonPlots:
             panel = canvas.panels[0]
             for point in front:
                 self.fronts[point.configuration].append(kind)
-            self._scatter(canvas, points)
+            self._scatter(canvas, points, may_be_logarithmic=kind != "audited")
             corners = np.array([(point.x.mean, point.y.mean) for point in front]).T
-            ring = {"marker": "o", "ms": 11, "mfc": "none", "mew": 0.8}
+            ring: dict[str, Any] = {"marker": "o", "ms": 11, "mfc": "none", "mew": 0.8}
             canvas.explain(
                 "Pareto front", panel.plot(*corners, color=GREY, lw=1, drawstyle="steps-post", zorder=1.8, **ring)
             )
             unclaimed = [spread.mean for each in alike if not each.spread(epsilon) and (spread := each.spread(utility))]
             if unclaimed:
                 level = max(unclaimed) if utility == "accuracy" else min(unclaimed)
-                canvas.explain("best without such an ε", [panel.axhline(level, color=INK, linestyle=":", lw=1)])
+                canvas.explain("best with no claim", [panel.axhline(level, color=INK, linestyle=":", lw=1)])
             panel.set(xlabel=f"{label} for {scope}", ylabel=f"test {utility}")
             caption = (
                 "An audited ε is a lower bound: a point can lie to the left because the attack on it is weak."
@@ -85,17 +91,17 @@ class ComparisonPlots:
             return
         canvas = Canvas()
         panel, top = canvas.panels[0], 1.25 * max(point.y.high for point in points) or 1.0
-        self._scatter(canvas, points)
+        self._scatter(canvas, points, may_be_logarithmic=True)
         if panel.get_xscale() == "linear":
             panel.set_xlim(0, None)
         left, right = panel.get_xlim()
         diagonal = np.linspace(left, max(min(right, top), left), 50)
         canvas.explain("audited = claimed", panel.plot(diagonal, diagonal, "--", color=CLAIM))
         panel.set(xlim=(left, right), ylim=(-0.03 * top, top), xlabel=f"claimed ε for {scope}", ylabel="audited ε")
-        caption = "A point above the line leaks more than it claims. Below it, the gap is what the audit did not show."
+        caption = "Above the line, a bound exceeds its claim. Below it, the gap is what the audit did not show."
         yield canvas.finish(f"gap-{suffix}", "Audited against claimed ε", caption)
 
-    def _scatter(self, canvas: Canvas, points: list[Point]) -> None:
+    def _scatter(self, canvas: Canvas, points: list[Point], may_be_logarithmic: bool) -> None:
         panel = canvas.panels[0]
         panel.margins(0.09)
         for series, alike in grouped(points, lambda point: self._series_of(point.configuration)).items():
@@ -111,7 +117,7 @@ class ComparisonPlots:
             if self._series_key:
                 canvas.explain(f"{self._series_key} = {series}", dots)
         low, high = min(point.x.low for point in points), max(point.x.high for point in points)
-        if low > 0 and high / low > _LOG_FROM_RATIO:
+        if may_be_logarithmic and high > _LOG_FROM_RATIO * low > 0:
             panel.set_xscale("log")
             tick_decades(panel.xaxis, *panel.get_xlim())
         elif high - low < 0.1 * high:

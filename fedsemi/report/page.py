@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from fedsemi.report import wording
 from fedsemi.report.canvas import Plot
-from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
+from fedsemi.report.comparison import Entry, cautions, configurations, grouped, sweep_entries
 from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
 from fedsemi.report.picture import canary_png
@@ -55,7 +55,7 @@ def run_page(result: Result) -> Page:
         best=strongest(result.rows),
         gaussian=max(row.epsilon_gaussian for row in result.rows),
         attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
-        views={row.attack: ATTACKS[row.attack].view for row in result.rows},
+        views=grouped(rows_by_attack(result), lambda attack: ATTACKS[attack].view),
         stronger_observer=wording.stronger_observer(result, scenario),
         plots=plots,
         canary=png and base64.b64encode(png).decode(),

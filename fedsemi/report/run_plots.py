@@ -14,7 +14,7 @@ from fedsemi.result import Result, Row
 _MOST_MARKERS = 40
 # A claim or a prediction this many times above all that was measured would flatten the rest.
 _OFF_SCALE = 5
-_PREDICTED = "predicted for semi (conditional)"
+_PREDICTED = "predicted reading for semi"
 
 
 def run_plots(result: Result, evidence: Evidence) -> list[Plot]:
@@ -23,9 +23,9 @@ def run_plots(result: Result, evidence: Evidence) -> list[Plot]:
     by_round = result.predicted_by_round or len({row.round for row in result.rows}) > 1
     with house_style():
         plots = [_leakage(result, colours)] if by_round else []
-        plots.append(_attacks(result, [strongest(rows) for rows in attacks.values()], colours))
         if evidence.histogram:
             plots += [_roc(result, evidence, colours), _scores(strongest(result.rows), evidence.histogram)]
+        plots.append(_attacks(result, [strongest(rows) for rows in attacks.values()], colours))
     return plots
 
 
@@ -79,11 +79,11 @@ def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
     panel.set(xlim=(0, top), ylim=(-0.8, len(rows) - 0.2), xlabel="ε")
     panel.set_yticks(places, [row.attack for row in rows])
     panel.grid(False, axis="y")
-    caption = "Each attack at its strongest round. " * (len(result.rows) > len(rows))
+    caption = "Each attack at its strongest round, uncorrected for that choice. " * (len(result.rows) > len(rows))
     title = (
         "Attacks compared" if len(rows) > 1 else "The bound beside the claim" if result.claim.epsilon else "The bound"
     )
-    return canvas.finish("attacks", title, f"{caption}A bar is what the attack proves. The true ε may be higher.")
+    return canvas.finish("attacks", title, f"{caption}A bar is what the attack certifies. The true ε may be higher.")
 
 
 def _roc(result: Result, evidence: Evidence, colours: dict[str, str]) -> Plot:
