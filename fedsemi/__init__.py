@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedsemi.api import check, load, run
+    from fedsemi.api import check, load, run, trace
     from fedsemi.errors import AuditError, InputError
     from fedsemi.result import Result, SweepResult
     from fedsemi.scenario.schema import Scenario
@@ -22,6 +22,7 @@ __all__ = [
     "epsilon_lower_bound",
     "load",
     "run",
+    "trace",
 ]
 
 # Imported on first use, so that `fedsemi --help` pays for none of them.
@@ -36,6 +37,7 @@ _HOMES = {
     "epsilon_lower_bound": "stats.bound",
     "load": "api",
     "run": "api",
+    "trace": "api",
 }
 
 

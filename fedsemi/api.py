@@ -10,7 +10,7 @@ from fedsemi.scenario.load import ScenarioLike, read_draft
 from fedsemi.scenario.sweep import expand
 
 if TYPE_CHECKING:
-    from fedsemi.result import Plan, Result, SweepPlan, SweepResult
+    from fedsemi.result import Plan, Result, SweepPlan, SweepResult, Trace
 
 
 def run(
@@ -43,6 +43,22 @@ def check(scenario: ScenarioLike, *, overrides: Mapping[str, Any] | None = None)
     from fedsemi.runner.command import check_one, check_sweep
 
     return check_sweep(draft, checked) if isinstance(checked, list) else check_one(draft, checked)
+
+
+def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *, progress: bool = False) -> "Trace":
+    """Score row `target` of the scenario's data, counted from 0, against a folder of saved global models."""
+    from fedsemi.tracing.snapshots import snapshot_files
+
+    draft = read_draft(scenario).overridden({"sweep": {}, "flower": {}, "audit": {}, "canary": {}})
+    # Only the data and the model matter here, and the clip norm if records' gradients were clipped.
+    privacy = draft.values.get("privacy")
+    if not (isinstance(privacy, dict) and privacy.get("mechanism") == "dp-sgd"):
+        draft = draft.overridden({"privacy": {"mechanism": "none"}})
+    checked, files = draft.validated(), snapshot_files(Path(folder).expanduser())
+    from fedsemi.runner.progress import Progress
+    from fedsemi.tracing.trace import trace_record
+
+    return trace_record(files, checked, draft.origin, target, Progress(progress))
 
 
 def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":

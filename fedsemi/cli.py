@@ -1,5 +1,6 @@
 """The command line. It parses, calls the Python API and prints; each command imports what it needs."""
 
+import io
 import json
 import signal
 import sys
@@ -53,9 +54,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Audit differentially private federated learning with sequential membership inference."""
 
@@ -126,7 +125,7 @@ def init(
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or sweeps.")],
     out: Annotated[
-        Path | None, typer.Option(help="The folder for a comparison; by default one under runs/.")
+        Path | None, typer.Option(help="Where to write. By default the run folder; for a comparison, one under runs/.")
     ] = None,
 ) -> None:
     """Rebuild a run's report from its saved scores, or compare several runs."""
@@ -150,9 +149,7 @@ def bound(
         from fedsemi.data.scores import read_scores
         from fedsemi.stats.bound import epsilon_lower_bound
 
-        found = epsilon_lower_bound(
-            *read_scores(file), delta=delta, confidence=confidence, estimator=estimator
-        )
+        found = epsilon_lower_bound(*read_scores(file), delta=delta, confidence=confidence, estimator=estimator)
     if as_json:
         typer.echo(json.dumps({"epsilon_lower": found.epsilon} | asdict(found), indent=2, allow_nan=False))
     else:
@@ -161,7 +158,27 @@ def bound(
         print_bound(found)
 
 
+@app.command()
+def trace(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Saved global models, one file for each round.")],
+    scenario: Annotated[str, typer.Option(help="The scenario that names the data and the model.")],
+    target: Annotated[int, typer.Option(help="The record's row in the data, counted from 0.")],
+    as_json: AsJson = False,
+) -> None:
+    """Look for one record in a folder of saved global models."""
+    with explained():
+        from fedsemi import api
+
+        found = api.trace(folder, scenario, target, progress=True)
+    from fedsemi.report.terminal import print_trace
+
+    typer.echo(found.to_json()) if as_json else print_trace(found)
+
+
 def main() -> None:
     # A scheduler's request to stop is handled like Ctrl-C, so that Ray is shut down too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Results hold ε and δ, which not every terminal's encoding has.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fedsemi")

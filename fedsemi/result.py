@@ -165,6 +165,28 @@ class SweepPlan(Record):
     cells: dict[str, Plan]
 
 
+class TraceRound(Record):
+    """The step that ends in this round's model."""
+
+    round: int
+    file: str
+    semi: float
+    """In standard deviations of the reference records' scores."""
+    loss: float
+    loss_diff: float
+    """How far the target's loss fell."""
+
+
+class Trace(Record):
+    target: int
+    likeliest_round: int
+    p_value: float
+    """For "not trained on": the rank of the target's highest score among the reference records' highest."""
+    reference_records: int
+    rounds: list[TraceRound]
+    notes: list[str]
+
+
 def insertion_name(round_: int | None) -> str:
     return "run" if round_ is None else f"round-{round_:04d}"
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from fedsemi.report import wording
 from fedsemi.report.wording import number
-from fedsemi.result import Plan, Result, SweepPlan, SweepResult
+from fedsemi.result import Plan, Result, SweepPlan, SweepResult, Trace
 
 if TYPE_CHECKING:
     from fedsemi.stats.bound import Bound
@@ -23,9 +23,7 @@ _UNLIMITED_WIDTH = 1000
 
 def print_result(result: Result | SweepResult) -> None:
     console = plain_console()
-    sentence = (
-        wording.verdict_sentence(result) if isinstance(result, Result) else wording.sweep_sentence(result)
-    )
+    sentence = wording.verdict_sentence(result) if isinstance(result, Result) else wording.sweep_sentence(result)
     title = (f"{wording.verdict_title(result.verdict)}. ", _COLOURS.get(result.verdict or "", "bold"))
     console.print(Text.assemble("\n", title, sentence))
     if isinstance(result, Result):
@@ -75,16 +73,25 @@ def print_bound(bound: "Bound") -> None:
     )
     figures = [number(bound.epsilon_gaussian), number(bound.epsilon_ceiling), number(bound.auc, 3)]
     rates = [number(rate, 4) for rate in bound.tpr_at_fpr.values()]
-    print_table(
-        console, ["Gaussian\nreading", "ceiling", "AUC", *_rate_headings(bound.tpr_at_fpr)], [figures + rates]
-    )
-    console.print(
-        f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING} Each row must be an independent trial."
-    )
+    print_table(console, ["Gaussian\nreading", "ceiling", "AUC", *_rate_headings(bound.tpr_at_fpr)], [figures + rates])
+    console.print(f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING} Each row must be an independent trial.")
     if bound.auc < 0.5 and bound.epsilon == 0:
-        console.print(
-            "Members score lower on the whole. If low means member, as for a loss, negate the scores."
-        )
+        console.print("Members score lower on the whole. If low means member, as for a loss, negate the scores.")
+
+
+def print_trace(trace: Trace) -> None:
+    console = plain_console()
+    seen = "stands out from" if trace.p_value <= 0.05 else "does not stand out from"
+    console.print(
+        f"Row {trace.target} {seen} {trace.reference_records:,} reference records ({wording.p_text(trace.p_value)}). "
+        f"If it was trained on, the likeliest round is {trace.likeliest_round}."
+    )
+    rows = [
+        [str(step.round), number(step.semi), number(step.loss, 4), number(step.loss_diff, 4)] for step in trace.rounds
+    ]
+    print_table(console, ["round", "SeMI (σ)", "loss", "fall in loss"], rows)
+    for note in trace.notes:
+        console.print(note)
 
 
 def plain_console() -> Console:
@@ -111,9 +118,7 @@ def _print_run(console: Console, result: Result) -> None:
         [
             wording.round_label(row),
             row.attack,
-            *map(
-                number, (result.claim.epsilon, row.epsilon_lower, row.epsilon_gaussian, row.epsilon_ceiling)
-            ),
+            *map(number, (result.claim.epsilon, row.epsilon_lower, row.epsilon_gaussian, row.epsilon_ceiling)),
             number(row.auc, 3),
             *(number(row.tpr_at_fpr[rate], 4) for rate in rates),
             number(row.accuracy, 3),
@@ -133,6 +138,8 @@ def _print_run(console: Console, result: Result) -> None:
     }
     if figures := [f"{name} {number(value, 3)}" for name, value in whole_run.items() if value is not None]:
         console.print(f"The whole run: {', '.join(figures)}.")
+    if observer := wording.stronger_observer(result, result.scenario):
+        console.print(f"The claim also covers {observer}. This audit sees global models alone, so expect a gap.")
     for note in (*result.notes, f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING}"):
         console.print(note, style="dim")
 
@@ -164,9 +171,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
     print_table(console, [*(key.replace(".", ".\n") for key in keys), *headings], rows)
     for cell in sweep.failed:
         console.print(f"{cell.name} failed: {cell.error}")
-    console.print(
-        f"Each cell's verdict and bounds hold by themselves. {wording.GAUSSIAN_CAVEAT}", style="dim"
-    )
+    console.print(f"Each cell's verdict and bounds hold by themselves. {wording.GAUSSIAN_CAVEAT}", style="dim")
 
 
 def _rate_headings(rates: Iterable[str]) -> list[str]:

@@ -1,0 +1,1 @@
+"""Looking for one record in one sequence of saved global models."""
