@@ -38,7 +38,8 @@ class Draft:
         for key in overrides:
             for cleared in next((rivals for rivals in checks.RIVAL_KEYS if key in rivals), (key,)):
                 _remove(values, cleared)
-                _remove(values, f"sweep.{cleared}")
+                if isinstance(axes := values.get("sweep"), dict):
+                    values["sweep"] = dict(filter(None, (_without(cleared, *axis) for axis in axes.items())))
         for key, value in overrides.items():
             table, _, name = key.partition(".")
             if not name:
@@ -56,11 +57,7 @@ class Draft:
             return self
         axes = {}
         for key, value in sweep.items():
-            axes |= (
-                {f"{key}.{name}": axis for name, axis in value.items()}
-                if type(value) is dict
-                else {key: value}
-            )
+            axes |= {f"{key}.{name}": axis for name, axis in value.items()} if type(value) is dict else {key: value}
         return Draft(self.values | {"sweep": axes}, self.name, self.origin, self.folder)
 
     def validated(self) -> Scenario:
@@ -88,6 +85,22 @@ class Draft:
             if invalid.isdisjoint((problem.key, *problem.depends_on))
         ]
         return scenario, found
+
+
+def axis_keys(axis: str) -> list[str]:
+    """The keys of a sweep's axis. Several, with commas between them, move together."""
+    return [key.strip() for key in axis.split(",")]
+
+
+def _without(key: str, axis: str, steps: Any) -> tuple[str, Any] | None:
+    keys = axis_keys(axis)
+    if key not in keys:
+        return axis, steps
+    others = [place for place, other in enumerate(keys) if other != key]
+    if not others or not isinstance(steps, list):
+        return None
+    kept = [[step[place] for place in others] for step in steps if isinstance(step, list) and len(step) == len(keys)]
+    return ", ".join(keys[place] for place in others), kept if len(others) > 1 else [value for (value,) in kept]
 
 
 def describe_problems(origin: str, problems: Iterable[Problem]) -> str:
@@ -126,9 +139,7 @@ def read_stored(path: Path) -> Scenario:
 def find_shipped(name: str, missing: str = "no shipped scenario of that name") -> Path:
     shipped = shipped_scenarios()
     if name not in shipped:
-        raise InputError(
-            f"{name}: {missing}.{_suggest(name, shipped)} `fedsemi list` shows the shipped ones."
-        )
+        raise InputError(f"{name}: {missing}.{_suggest(name, shipped)} `fedsemi list` shows the shipped ones.")
     return shipped[name]
 
 
@@ -163,9 +174,7 @@ def unknown_key(key: str) -> str:
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
     beside = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == table]
     hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else _suggest(name, beside)
-    return "unknown key." + (
-        hint or _suggest(key, keys) or f" The keys here are: {', '.join(beside or keys)}."
-    )
+    return "unknown key." + (hint or _suggest(key, keys) or f" The keys here are: {', '.join(beside or keys)}.")
 
 
 def _suggest(word: str, choices: Iterable[str]) -> str:

@@ -38,9 +38,7 @@ def _insertion_rounds(value: Any) -> Any:
         return value
     rounds = value if isinstance(value, list) else [value]
     if not rounds or not all(type(number) is int and number >= 1 for number in rounds):
-        raise ValueError(
-            'should be "all", "auto", "uniform" or a list of rounds counted from 1, like [1, 10]'
-        )
+        raise ValueError('should be "all", "auto", "uniform" or a list of rounds counted from 1, like [1, 10]')
     return sorted(set(rounds))
 
 
@@ -193,7 +191,8 @@ class Scenario(Table):
     mean: Mean = Mean()
     flower: Flower = Flower()
     sweep: dict[str, Any] = {}
-    """A grid: each key, such as `"privacy.noise_multiplier"`, with a list of its values."""
+    """A grid: each key, such as `"privacy.noise_multiplier"`, with a list of its values. Keys that move
+    together share an axis: `"training.rounds, data.clients" = [[2, 2], [5, 5]]`."""
     compute: Compute = Compute()
 
     @property

@@ -5,11 +5,12 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from fedsemi.errors import InputError
-from fedsemi.scenario.load import Draft, describe_problems, known_keys, unknown_key
+from fedsemi.scenario.load import Draft, axis_keys, describe_problems, known_keys, unknown_key
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.table import MAX_SWEEP_CELLS, Problem
 
@@ -40,7 +41,9 @@ def expand(draft: Draft) -> list[Cell]:
     cells: dict[str, Cell] = {}
     faults: dict[Problem, list[str]] = {}
     for combination in itertools.product(*axes.values()):
-        settings = dict(zip(axes, combination, strict=True))
+        settings = {
+            key: value for axis, step in zip(axes, combination, strict=True) for key, value in _settings(axis, step)
+        }
         scenario, found = draft.overridden(settings | {"sweep": {}}).examined()
         cell = Cell(settings, scenario)
         cells.setdefault(cell.folder_name, cell)
@@ -48,9 +51,7 @@ def expand(draft: Draft) -> list[Cell]:
             faults.setdefault(problem, []).append(cell.label)
     if faults:
         located = [
-            problem
-            if len(labels) >= len(cells)
-            else Problem(problem.key, f"{problem.message} (At {labels[0]}.)")
+            problem if len(labels) >= len(cells) else Problem(problem.key, f"{problem.message} (At {labels[0]}.)")
             for problem, labels in faults.items()
         ]
         raise InputError(describe_problems(draft.origin, located))
@@ -61,16 +62,24 @@ def _axis_problems(axes: Any) -> list[Problem]:
     if not isinstance(axes, dict):
         return [Problem("sweep", "should be a table, written [sweep].")]
     found = []
-    for key, values in axes.items():
-        if key not in known_keys():
-            found.append(Problem(f'sweep."{key}"', unknown_key(key)))
-        elif key.startswith(("compute", "sweep")):
-            found.append(Problem(f'sweep."{key}"', "changes no result, so it cannot be swept. Remove it."))
+    for axis, values in axes.items():
+        keys, name = axis_keys(axis), f'sweep."{axis}"'
+        if unknown := [key for key in keys if key not in known_keys()]:
+            found.append(Problem(name, unknown_key(unknown[0])))
+        elif any(key.startswith(("compute", "sweep")) for key in keys):
+            found.append(Problem(name, "changes no result, so it cannot be swept. Remove it."))
         elif not isinstance(values, list) or not values:
-            found.append(Problem(f'sweep."{key}"', "should be a list of the values to try, like [1, 2]."))
+            found.append(Problem(name, "should be a list of the values to try, like [1, 2]."))
+        elif len(keys) > 1 and not all(isinstance(step, list) and len(step) == len(keys) for step in values):
+            found.append(Problem(name, f"names {len(keys)} keys, so each of its entries needs {len(keys)} values."))
     if not found and (size := math.prod(map(len, axes.values()))) > MAX_SWEEP_CELLS:
         found.append(Problem("sweep", f"has {size:,} cells, and the limit is {MAX_SWEEP_CELLS:,}. Split it."))
     return found
+
+
+def _settings(axis: str, step: Any) -> Iterable[tuple[str, Any]]:
+    keys = axis_keys(axis)
+    return zip(keys, step if len(keys) > 1 else [step], strict=True)
 
 
 def _label(settings: dict[str, Any]) -> str:
