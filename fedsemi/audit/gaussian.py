@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot, vector_norm
 
 _COLUMNS_AT_ONCE = 4096
 # Below this share of the largest eigenvalue, float32 resolves nothing.
@@ -59,23 +60,22 @@ class Spectrum:
 
 @dataclass(frozen=True)
 class LogRatio:
-    """x·weights + offset − ½·xᵀ·curvature·x, for each row x of a centred batch."""
+    """x·weights + offset − ½·(x − centre)ᵀ·curvature·(x − centre), for each row x of a batch."""
 
     weights: Tensor
     offset: Tensor
     distance: Tensor
     """The squared Mahalanobis distance between the two means."""
-    curvature: Spectrum | None
+    curvature: Spectrum | None = None
+    centre: Tensor | None = None
 
-    def __call__(self, centred: Tensor) -> Tensor:
-        if len(self.weights) == 1:
-            ratio = centred @ self.weights[0] + self.offset
-        else:
-            ratio = torch.linalg.vecdot(centred, self.weights) + self.offset
+    def __call__(self, rows: Tensor) -> Tensor:
+        ratio = (rows @ self.weights[0] if len(self.weights) == 1 else vecdot(rows, self.weights)) + self.offset
         if self.curvature is None:
             return ratio
+        centred = rows if self.centre is None else rows - self.centre
         along = (centred @ self.curvature.basis.T).square_() @ self.curvature.values
-        return ratio - (along + self.curvature.floor * centred.square().sum(1)) / 2
+        return ratio - (along + self.curvature.floor * vector_norm(centred, dim=1).square_()) / 2
 
 
 @dataclass(frozen=True)
@@ -94,22 +94,21 @@ class GaussianPair:
         return torch.addmm(vectors, (vectors @ basis.T) * (elsewhere / along - 1), basis) / elsewhere
 
     def distance(self, shifts: Tensor) -> Tensor:
-        return torch.linalg.vecdot(shifts, self.solve(shifts))
+        return vecdot(shifts, self.solve(shifts))
 
-    def log_ratio(self, shifts: Tensor) -> LogRatio:
+    def log_ratio(self, shifts: Tensor, centre: Tensor | None = None) -> LogRatio:
+        """`centre` is the absent world's mean, if that is not 0."""
         weights = self.solve(shifts)
-        distance = torch.linalg.vecdot(shifts, weights)
+        distance = vecdot(shifts, weights)
+        offset = -distance / 2 if centre is None else -distance / 2 - weights @ centre[0]
         if self.absent == self.present:
-            return LogRatio(weights, -distance / 2, distance, None)
-        (along0, elsewhere0), (along1, elsewhere1) = (
-            self._variances(self.absent),
-            self._variances(self.present),
-        )
+            return LogRatio(weights, offset, distance)
+        (along0, elsewhere0), (along1, elsewhere1) = self._variances(self.absent), self._variances(self.present)
         others = self.spectrum.basis.shape[1] - len(along0)
         volume = (along0 / along1).log().sum() + others * math.log(elsewhere0 / elsewhere1)
         flat = 1 / elsewhere1 - 1 / elsewhere0
         curvature = Spectrum(self.spectrum.basis, 1 / along1 - 1 / along0 - flat, flat)
-        return LogRatio(weights, (volume - distance) / 2, distance, curvature)
+        return LogRatio(weights, offset + volume / 2, distance, curvature, centre)
 
     def _variances(self, count: float) -> tuple[Tensor, float]:
         """Along each direction of the basis, and in every other direction."""

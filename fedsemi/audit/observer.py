@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from fedsemi.federation.system import System
 from fedsemi.scenario.catalog import ATTACKS, load_named
 
 HIT_SUFFIX = ".names_round"
+Test = TypeVar("Test")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Briefing:
     own_models: bool
     """Whether trials reach the canary's round with models of their own, not the trunk's."""
 
-    def at_each_model(self, round_: int, make: Callable[[Tensor], "Test"]) -> Callable[[Tensor], "Test"]:
+    def at_each_model(self, round_: int, make: Callable[[Tensor], Test]) -> Callable[[Tensor], Test]:
         """From the models before a round to `make` of the canary's clipped unit. Done once where it can be."""
         if not self.own_models or self.canary.vector is not None:
             test = make(self.study.canary_unit(self.canary, round_))
@@ -57,8 +59,6 @@ class Briefing:
         return lambda models: make(canary.clipped_units(system, models, memory))
 
 
-# From a batch of steps to one number each.
-Test = Callable[[Tensor], Tensor]
 # From releases to trials × rounds.
 Evidence = Callable[[Releases], Tensor]
 

@@ -13,17 +13,17 @@ from fedsemi.stats.accounting import Exposure, Guarantee, noise_for, worst
 def build_mechanism(scenario: Scenario, client_rows: Rows) -> Mechanism:
     privacy = scenario.privacy
     kind: type[Mechanism] = load_named("federation.mechanisms", MECHANISMS[privacy.mechanism])
-    mechanism = kind(scenario, client_rows, 0.0)
+    noiseless = kind(scenario, client_rows, 0.0)
     if privacy.mechanism == "none" or privacy.target_epsilon == math.inf:
-        return mechanism
-    if privacy.target_epsilon is None:
-        return replace(mechanism, noise_multiplier=privacy.noise_multiplier or 0.0)
-    noise = noise_for(
-        privacy.target_epsilon,
-        privacy.delta,
-        lambda noise: replace(mechanism, noise_multiplier=noise).exposures("run"),
-    )
-    return replace(mechanism, noise_multiplier=noise)
+        return noiseless
+    noise = privacy.noise_multiplier or 0.0
+    if privacy.target_epsilon is not None:
+        noise = noise_for(
+            privacy.target_epsilon, privacy.delta, lambda z: replace(noiseless, noise_multiplier=z).exposures("run")
+        )
+    mechanism = replace(noiseless, noise_multiplier=noise)
+    mechanism.check()
+    return mechanism
 
 
 def run_epsilon(mechanism: Mechanism) -> float | None:

@@ -19,11 +19,17 @@ Outcome = TypeVar("Outcome")
 MOST_THREADS = 4
 
 
+def work_on_one_thread() -> None:
+    torch.set_num_threads(1)
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of mapping new pages for each.
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 @contextmanager
 def one_thread_per_task() -> Iterator[int]:
     """Yields the number of cores that torch would have used."""
     cores = torch.get_num_threads()
-    torch.set_num_threads(1)
+    work_on_one_thread()
     try:
         yield cores
     finally:

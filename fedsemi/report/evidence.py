@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsemi.errors import InputError
 from fedsemi.result import Result, Row
-from fedsemi.stats.curves import Floats
+from fedsemi.stats import Floats
 from fedsemi.stats.roc import roc
 
 _ROC_POINTS, _MOST_BINS, _FEWEST_BINS = 120, 60, 10

@@ -10,9 +10,10 @@ from fedsemi.result import Row
 from fedsemi.runner.blocks import SIDES, Arrays
 from fedsemi.scenario.schema import Scenario
 from fedsemi.seeds import numpy_rng
+from fedsemi.stats import Floats
 from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.bound import TrialScores
-from fedsemi.stats.curves import Floats, Gaussian
+from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.fitted import fit_score
 from fedsemi.stats.one_run import CanaryScores
 from fedsemi.stats.roc import auc, tpr_at_fpr
@@ -46,9 +47,7 @@ class Analyst:
             score = fit_score(*aside)
             sides, aside = [score(side) for side in sides], [score(side) for side in aside]
         pooled: Floats | None = np.concatenate(aside) if aside else None
-        scores = TrialScores(
-            sides[0], sides[1], self.scenario.audit.estimator, pooled, self.tie_seed(name, round_)
-        )
+        scores = TrialScores(sides[0], sides[1], self.scenario.audit.estimator, pooled, self.tie_seed(name, round_))
         return scores, {f"{name}.{side}": values for side, values in zip(SIDES, sides, strict=True)}
 
     def tie_seed(self, name: str, round_: int | None) -> int:

@@ -48,25 +48,21 @@ def audit_identity(description: Description) -> dict[str, Any]:
     return identity_of(description.scenario, fingerprints)
 
 
-def run_audit(
-    subject: Subject, calibration_stated: bool, path: Path, command: Command, began: float
-) -> Result:
+def run_audit(subject: Subject, calibration_stated: bool, path: Path, command: Command, began: float) -> Result:
     description = subject.description
     with RunFolder.opened(path, audit_identity(description)) as folder:
         scenario = _with_frozen_calibration(description.scenario, calibration_stated, folder)
         result = folder.finished_result(scenario.audit.trials)
         # A sweep that has grown asks more of a refutation than the one for which this cell stopped.
         if result and not (result.stopped_early and verdict_of(result.p_value, command.cells) != "refuted"):
-            command.progress.say(f"{path} is already finished.")
+            command.progress.say("This audit is already finished.")
             if not (path / "report.html").exists():
                 write_run_report(result)
             return result
         folder.begin(scenario)
         if scenario.audit.game != "one-run":
             command.workers.warm_up()
-        site = Site(
-            path, command.workers.device, command.workers.threads(True), command.progress, command.trunks
-        )
+        site = Site(path, command.workers.device, command.workers.threads(True), command.progress, command.trunks)
         result = _Audit(description, scenario, subject.train(site), folder, command).run(began)
         (path / "report.html").unlink(missing_ok=True)
         folder.finish(scenario, result)
@@ -84,9 +80,7 @@ def _with_frozen_calibration(scenario: Scenario, stated: bool, folder: RunFolder
             f"{folder.path} belongs to another audit: audit.calibration_trials was {frozen}, and is now {asked}. "
             "Nothing was changed. Choose another --out."
         )
-    return scenario.model_copy(
-        update={"audit": scenario.audit.model_copy(update={"calibration_trials": frozen})}
-    )
+    return scenario.model_copy(update={"audit": scenario.audit.model_copy(update={"calibration_trials": frozen})})
 
 
 class _Audit:
@@ -97,9 +91,7 @@ class _Audit:
         self.workers, self.progress, self.cells = command.workers, command.progress, command.cells
         audit = scenario.audit
         extension = 1 if audit.game == "one-run" else folder.look_number(audit.trials)
-        self.looks = Looks.planned(
-            audit.trials, audit.stop_early and description.guarantee is not None, extension
-        )
+        self.looks = Looks.planned(audit.trials, audit.stop_early and description.guarantee is not None, extension)
         rows = insertion_count(scenario) * len(audit.attacks)
         self.analyst = Analyst(scenario, description.guarantee, rows, self.looks.share)
         self.findings: dict[Finding, None] = {}
@@ -141,16 +133,12 @@ class _Audit:
             rows=rows,
             findings=list(self.findings),
             notes=[
-                *outcome_notes(
-                    scenario, self.description.claim, rows, self.looks, stopped_early, first, last
-                ),
+                *outcome_notes(scenario, self.description.claim, rows, self.looks, stopped_early, first, last),
                 *self.description.notes,
             ],
             stopped_early=stopped_early,
             predicted_by_round=predicted,
-            timing=Timing(
-                total_s=time.perf_counter() - began, trials_s=self.workers.trials_s - trials_before
-            ),
+            timing=Timing(total_s=time.perf_counter() - began, trials_s=self.workers.trials_s - trials_before),
             versions=_versions(),
             folder=self.folder.path.resolve(),
         )
@@ -170,15 +158,11 @@ class _Audit:
 
         distances = self.folder.chosen_once("predicted_distances", predict)
         delta = self.scenario.privacy.delta
-        predicted = {
-            round_: predicted_epsilon(distance, delta) for round_, distance in enumerate(distances, 1)
-        }
+        predicted = {round_: predicted_epsilon(distance, delta) for round_, distance in enumerate(distances, 1)}
         return [insertions[int(np.argmax(distances))]], predicted
 
     def _may_stop(self, p_values: list[float | None]) -> bool:
-        return self.scenario.audit.stop_early and any(
-            verdict_of(p, self.cells) == "refuted" for p in p_values
-        )
+        return self.scenario.audit.stop_early and any(verdict_of(p, self.cells) == "refuted" for p in p_values)
 
     def _trials(self, insertion: Insertion, later: int) -> list[Reading]:
         audit, round_, name = self.scenario.audit, insertion.round, insertion_name(insertion.round)
@@ -200,25 +184,17 @@ class _Audit:
             if prepared and blocks:
                 with self.progress.stage(f"{trials:,} {what} a side for {title}", trials) as advance:
                     advance(trials - sum(block.trials for block in blocks))
-                    for block, arrays in self.workers.run(
-                        prepared.experiment, blocks, self.game.threadsafe, ahead
-                    ):
+                    for block, arrays in self.workers.run(prepared.experiment, blocks, self.game.threadsafe, ahead):
                         store.save(block, arrays)
                         advance(block.trials)
             return store.read(trials)
 
         ahead = 0 if audit.stop_early else later * (audit.trials + audit.calibration_trials)
-        aside = complete(
-            calibration, audit.calibration_trials, ahead + self.looks.counts[0], "calibration trials"
-        )
+        aside = complete(calibration, audit.calibration_trials, ahead + self.looks.counts[0], "calibration trials")
         for count in self.looks.counts:
             arrays = complete(counted, count, ahead, "trials")
-            scored = {
-                attack: self.analyst.trial_scores(attack, round_, arrays, aside) for attack in audit.attacks
-            }
-            if count < audit.trials and self._may_stop(
-                [self.analyst.p_value(scores) for scores, _ in scored.values()]
-            ):
+            scored = {attack: self.analyst.trial_scores(attack, round_, arrays, aside) for attack in audit.attacks}
+            if count < audit.trials and self._may_stop([self.analyst.p_value(scores) for scores, _ in scored.values()]):
                 break
         stored = {key: values for _, sides in scored.values() for key, values in sides.items()}
         refuse_if_blind(stored, title)

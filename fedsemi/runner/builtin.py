@@ -85,19 +85,7 @@ class BuiltinSubject:
             train_trunk(system, state, rounds, on_round)
 
     def _notes(self) -> Iterator[str]:
-        scenario, mechanism = self.scenario, self.mechanism
-        if mechanism.noise_multiplier > 0 and not mechanism.trusts_server:
-            sees = (
-                "every step of each client's training"
-                if scenario.record_level
-                else "each client's own message"
-            )
-            yield (
-                f"The claim also holds against an observer of {sees}. This audit sees global models alone, so "
-                "part of the gap between the bound and the claim is privacy that aggregation adds."
-            )
+        scenario = self.scenario
         spans = scenario.audit.horizon not in (1, "auto") or scenario.audit.release_every > 1
-        if scenario.audit.game == "replay" and (
-            spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled
-        ):
+        if scenario.audit.game == "replay" and (spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled):
             yield "In every replayed round, the clients' updates are those made from the trunk's model of that round."

@@ -14,6 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 
 from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import AuditError, InputError
+from fedsemi.federation.threads import work_on_one_thread
 from fedsemi.runner.blocks import Arrays, Block, run_block
 from fedsemi.runner.progress import Progress
 from fedsemi.runner.ray_start import ray_session
@@ -29,7 +30,7 @@ _PATIENCE_S = 600
 class TrialWorker:
     def __init__(self, needs_gpu: bool) -> None:
         os.environ["HOME"] = os.environ.get("FEDSEMI_HOME", os.environ.get("HOME", ""))
-        torch.set_num_threads(1)
+        work_on_one_thread()
         self._needs_gpu = needs_gpu
         self._device = torch.device("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
         self._unpacker = Unpacker(self._device)
@@ -37,9 +38,7 @@ class TrialWorker:
 
     def describe(self) -> str:
         if self._needs_gpu and self._device.type != "cuda":
-            raise InputError(
-                'compute.device: torch finds no CUDA device on a Ray actor. Use "auto" or "cpu".'
-            )
+            raise InputError('compute.device: torch finds no CUDA device on a Ray actor. Use "auto" or "cpu".')
         node = ray.get_runtime_context().get_node_id()[:8]
         return f"process {os.getpid()} on node {node}, device {self._device}, GPU ids {ray.get_gpu_ids()}"
 
@@ -71,9 +70,9 @@ class RayPool:
             self.close()
             raise
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, everyone: bool = False) -> None:
         """For all the actors of a local Ray; on a cluster for one, and the others join as they find room."""
-        while self._starting and (self._local or not self._ready):
+        while self._starting and (everyone or self._local or not self._ready):
             self._admit(self._wait(list(self._starting)))
 
     def run(self, experiment: Experiment, blocks: Sequence[Block]) -> Iterator[tuple[Block, Arrays]]:
@@ -121,9 +120,7 @@ class RayPool:
         except (RayActorError, OutOfMemoryError) as error:
             self._failed_starts += 1
             if self._failed_starts >= _MOST_LOSSES and not self._ready:
-                raise AuditError(
-                    f"Ray actors cannot start. Is fedsemi installed on every node? {error}"
-                ) from None
+                raise AuditError(f"Ray actors cannot start. Is fedsemi installed on every node? {error}") from None
             self._add_actor()
         else:
             self._ready.append(actor)

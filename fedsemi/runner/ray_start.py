@@ -5,7 +5,7 @@ import os
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -40,28 +40,30 @@ def ray_session(address: str | None, cpus: int) -> Iterator[bool]:
 
 
 @contextmanager
+def quiet_environment(home: str) -> Iterator[None]:
+    """For Ray's own processes to inherit. `home` is a scratch folder that outlives them."""
+    # Whatever its settings, Ray asks cloud metadata addresses where it runs, unless its HOME has this file.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    environment = _QUIET | {
+        "HOME": home,
+        "FEDSEMI_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    }
+    # Ray reads that last variable as it is imported, which the caller may have done already.
+    with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextmanager
 def _local_ray(cpus: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        # Ray asks cloud metadata addresses where it runs, whatever its settings, unless its HOME has this file.
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsemi-ray-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = _QUIET | {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-            "FEDSEMI_HOME": str(Path.home()),
-        }
-        # Ray read that variable when it was imported, which the caller may have done already.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        others, started = set(psutil.Process().children()), []
+    others = set(psutil.Process().children())
+    started: list[psutil.Process] = []
+    with tempfile.TemporaryDirectory(prefix="fedsemi-ray-") as home:
         try:
-            with patch.dict(os.environ, environment):
+            with quiet_environment(home):
                 ray.init(
-                    "local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
+                    "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
                 )
             started = [child for child in psutil.Process().children() if child not in others]
             yield
@@ -71,16 +73,12 @@ def _local_ray(cpus: int) -> Iterator[None]:
 
 def _stop(started: list[psutil.Process]) -> None:
     """`ray.shutdown` returns while its workers and agents are still exiting."""
-    family = [
-        member
-        for child in started
-        if child.is_running()
-        for member in (child, *child.children(recursive=True))
-    ]
+    family = list(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
     ray.shutdown()
     for process in family:
-        try:
+        with suppress(psutil.NoSuchProcess):
             process.kill()
-        except psutil.NoSuchProcess:
-            continue
-    psutil.wait_procs([process for process in started if process.is_running()], timeout=_EXIT_WAIT_S)
+    psutil.wait_procs(started, timeout=_EXIT_WAIT_S)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _RAY_START_S = 8.0
 # What each thread after the first adds, as a share of a core of its own.
 _THREAD_YIELD = 0.75
+_LEAST_MEASURED_S = 0.5
 
 
 class Workers:
@@ -68,7 +69,7 @@ class Workers:
                 yield block, arrays
                 done += block.trials
                 # Blocks finish a thread's worth at a time, and the first are slowed by warming up.
-                measured = len(blocks) - len(pending) >= 2 * threads and time.perf_counter() - began > 0.5
+                measured = len(blocks) - len(pending) >= 2 * threads and time.perf_counter() - began > _LEAST_MEASURED_S
                 ahead_s = (time.perf_counter() - began) / done * (left - done)
                 # Time already lost counts too, or a long sweep of short cells would never start Ray.
                 if measured and pending and self._lost_without_ray_s + saved_share * ahead_s > _RAY_START_S:

@@ -14,6 +14,8 @@ from fedsemi.stats.curves import Curve, Gaussian, Profile
 
 _FINE_GRID = 1e-4
 _CURVE_POINTS = 200
+# Any grid errs on the safe side, and the curve of a coarser one is the same to four digits.
+_CURVE_COARSENESS = 10.0
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,15 @@ class Exposure:
         ceiling = self.unsampled.epsilon(delta)
         if self.rate >= 1:
             return ceiling
-        return min(float(_loss_distribution(self, coarseness).get_epsilon_for_delta(delta)), ceiling)
+        return min(_sampled_epsilon(self, delta, coarseness), ceiling)
 
     def curve(self) -> Curve:
         if self.rate >= 1:
             return self.unsampled
-        reach = min(max(self.epsilon(1e-10), 1e-3), 60.0)
+        reach = min(max(self.epsilon(1e-10, _CURVE_COARSENESS), 1e-3), 60.0)
         epsilons = np.linspace(0, reach, _CURVE_POINTS)
         # The accountant returns the worse of adding and removing, so the curve holds in both tails.
-        deltas = _loss_distribution(self, 1.0).get_delta_for_epsilon(epsilons)
+        deltas = _loss_distribution(self, _CURVE_COARSENESS).get_delta_for_epsilon(epsilons)
         return Profile.of(epsilons, np.clip(deltas, 0, 1))
 
 
@@ -80,9 +82,7 @@ def noise_for(target: float, delta: float, exposures_at: Callable[[float], Seque
         while excess(low) <= 0:
             low, high = low - step, low
             if low < math.log(1e-3):
-                raise InputError(
-                    f"privacy.target_epsilon: {target} needs next to no noise. Lower it, or use inf."
-                )
+                raise InputError(f"privacy.target_epsilon: {target} needs next to no noise. Lower it, or use inf.")
         tolerance = 2e-4
         return math.exp(optimize.brentq(excess, low, high, xtol=tolerance) + tolerance)
 
@@ -97,7 +97,12 @@ def _worst_index(exposures: Sequence[Exposure], delta: float) -> int:
     return exposures.index(worst(exposures, delta))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=4096)
+def _sampled_epsilon(exposure: Exposure, delta: float, coarseness: float) -> float:
+    return float(_loss_distribution(exposure, coarseness).get_epsilon_for_delta(delta))
+
+
+@lru_cache(maxsize=2)
 def _loss_distribution(exposure: Exposure, coarseness: float) -> Any:
     """dp-accounting's pessimistic privacy loss distribution, as its PLD accountant builds it."""
     from dp_accounting import NeighboringRelation

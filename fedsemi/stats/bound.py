@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsemi.errors import InputError
-from fedsemi.stats import thresholds
-from fedsemi.stats.curves import Curve, Floats
+from fedsemi.stats import Floats, thresholds
+from fedsemi.stats.curves import Curve
 from fedsemi.stats.rank import RankTests
 from fedsemi.stats.roc import auc, tpr_at_fpr
 

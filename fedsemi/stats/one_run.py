@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-from fedsemi.stats.curves import Curve, Floats, Gaussian
+from fedsemi.stats import Floats
+from fedsemi.stats.curves import Curve, Gaussian
 from fedsemi.stats.rank import largest_rejected
 
 _GUESSED_SHARE = 0.03

@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 from scipy import optimize, special
 
-from fedsemi.stats.curves import Curve, Floats, Gaussian, Line
+from fedsemi.stats import Floats
+from fedsemi.stats.curves import Curve, Gaussian, Line
 
 # Expectations over a Beta variable are taken on its normal scores, where the trapezoid rule is very accurate.
 _NODES = np.linspace(-8, 8, 81)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsemi.stats.curves import Floats
+from fedsemi.stats import Floats
 
 REPORTED_FPRS = (0.001, 0.01)
 
@@ -28,6 +28,5 @@ def tpr_at_fpr(absent: Floats, present: Floats) -> dict[str, float | None]:
     """None where there are too few absent scores to see a rate that low."""
     rates = roc(absent, present, np.array(REPORTED_FPRS))
     return {
-        str(fpr): float(tpr) if fpr * len(absent) >= 1 else None
-        for fpr, tpr in zip(REPORTED_FPRS, rates, strict=True)
+        str(fpr): float(tpr) if fpr * len(absent) >= 1 else None for fpr, tpr in zip(REPORTED_FPRS, rates, strict=True)
     }

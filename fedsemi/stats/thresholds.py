@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from fedsemi.stats.curves import Floats
+from fedsemi.stats import Floats
 
 THRESHOLDS = 99
 
 
-def clopper_pearson(
-    absent: Floats, present: Floats, calibration: Floats, delta: float, level: float
-) -> float:
+def clopper_pearson(absent: Floats, present: Floats, calibration: Floats, delta: float, level: float) -> float:
     """From sorted scores, at quantiles of pooled calibration scores."""
     shares = np.arange(1, THRESHOLDS + 1) / (THRESHOLDS + 1)
     false_alarms, misses = _errors(absent, present, np.quantile(calibration, shares, method="lower"))
@@ -35,9 +33,7 @@ def dkw(absent: Floats, present: Floats, delta: float, level: float) -> float:
     return dkw_at(false_alarms, len(absent), misses, len(present), delta, level)
 
 
-def dkw_at(
-    false_alarms: ArrayLike, absent: int, misses: ArrayLike, present: int, delta: float, level: float
-) -> float:
+def dkw_at(false_alarms: ArrayLike, absent: int, misses: ArrayLike, present: int, delta: float, level: float) -> float:
     fpr, fnr = (
         np.asarray(errors) / size + math.sqrt(math.log(2 / level) / (2 * size))
         for errors, size in ((false_alarms, absent), (misses, present))
@@ -53,9 +49,7 @@ def _errors(absent: Floats, present: Floats, thresholds: Floats) -> tuple[ArrayL
 
 def _upper_limit(errors: ArrayLike, trials: int, level: float) -> Floats:
     counts = np.asarray(errors)
-    return np.where(
-        counts < trials, special.betainccinv(counts + 1, np.maximum(trials - counts, 1), level), 1.0
-    )
+    return np.where(counts < trials, special.betainccinv(counts + 1, np.maximum(trials - counts, 1), level), 1.0)
 
 
 def _best_ratio(fpr: Floats, fnr: Floats, delta: float) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fedsemi.audit.gaussian import GaussianPair, Spectrum
-from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, Test, by_round, step_of
+from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, by_round, step_of
 
 _RIDGE = 1e-3
 
@@ -28,15 +28,11 @@ def _round_ratio(briefing: Briefing, round_: int) -> Evidence:
     draws = max(units * (briefing.released[step + 1] - briefing.released[step]), 2)
     pair = replacement_pair(replace(reference.covariance, floor=_RIDGE), draws)
     gain = law.gain / system.optimiser.settings.learning_rate
-
-    def make(unit: Tensor) -> Test:
-        return pair.log_ratio(unit - mean)
-
-    test_at = briefing.at_each_model(round_, make)
+    test_at = briefing.at_each_model(round_, lambda unit: pair.log_ratio(unit - mean, draws * mean))
 
     def column(seen: Releases) -> Tensor:
         before, after = seen.around(round_)
-        return test_at(before)((after - before).mul_(gain).sub_(mean, alpha=draws))
+        return test_at(before)((after - before).mul_(gain))
 
     return column
 

@@ -1,15 +1,19 @@
 """SeMI for DP-FL: the likelihood ratio of a round's noisy sum, with all that the observer knows in its covariance."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from fedsemi.audit.auditor import returning_client
 from fedsemi.audit.gaussian import GaussianPair
-from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, Test, by_round, step_of
+from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, by_round, step_of
+
+# By step, the noisy sum that the observer recovers.
+Sums = dict[int, Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def predicted_distance(briefing: Briefing, round_: int) -> float:
     return sum(float(window.pair.distance(shift)) for window in windows(briefing, round_))
 
 
-def step_sums(briefing: Briefing, wanted: set[int], gain: float) -> Callable[[Releases], dict[int, Tensor]]:
+def step_sums(briefing: Briefing, wanted: set[int], gain: float) -> Callable[[Releases], Sums]:
     """From releases to the noisy sums behind the wanted steps, with the server's optimiser undone."""
     optimiser, last = briefing.study.system.optimiser, max(wanted)
     rate = optimiser.settings.learning_rate
@@ -47,7 +51,7 @@ def step_sums(briefing: Briefing, wanted: set[int], gain: float) -> Callable[[Re
     dense = briefing.study.scenario.audit.release_every == 1
     first_memory = briefing.study.state_after(briefing.released[0]).optimiser if dense else {}
 
-    def sums_of(seen: Releases) -> dict[int, Tensor]:
+    def sums_of(seen: Releases) -> Sums:
         if not first_memory:
             return {step: (seen.values[step + 1] - seen.values[step]).mul_(gain / rate) for step in wanted}
         sums, memory = {}, first_memory
@@ -93,9 +97,7 @@ def mixed(log_ratio: Tensor, chance: float, mirror_distance: Tensor | None = Non
     return present if mirror_distance is None else present - mixed(-log_ratio - mirror_distance, chance)
 
 
-def _round_test(
-    briefing: Briefing, round_: int
-) -> tuple[set[int], Callable[[dict[int, Tensor], Tensor], Tensor]]:
+def _round_test(briefing: Briefing, round_: int) -> tuple[set[int], Callable[[Sums, Tensor], Tensor]]:
     """The steps that bear on this round, and the test on their sums and on the models before it."""
     system = briefing.study.system
     chance = system.sampler.chance(returning_client(system), round_) if system.scenario.sampled else 1.0
@@ -103,29 +105,23 @@ def _round_test(
         return set(), lambda sums, models: models.new_zeros(1)
     spans, shift = windows(briefing, round_), _shift(briefing, round_)
     mirrored = system.scenario.sampled and _replaces(briefing) and not _stands_in(briefing)
-    steps, centres = [span.steps for span in spans], torch.stack([span.centre for span in spans])
 
-    def make(unit: Tensor) -> Test:
-        ratios = [span.pair.log_ratio(shift(unit)) for span in spans]
-        distance = torch.stack([ratio.distance for ratio in ratios]).sum(0) if mirrored else None
+    def make(unit: Tensor) -> Callable[[Sums], Tensor]:
+        ratios = {span.steps: span.pair.log_ratio(shift(unit), span.centre) for span in spans}
+        distance = total(ratio.distance for ratio in ratios.values()) if mirrored else None
 
-        def test(centred: Tensor) -> Tensor:
-            total = torch.stack([ratio(window) for ratio, window in zip(ratios, centred, strict=True)]).sum(0)
-            return mixed(total, chance, distance) if chance < 1 else total
+        def test(sums: Sums) -> Tensor:
+            log_ratio = total(ratio(total(sums[step] for step in steps)) for steps, ratio in ratios.items())
+            return mixed(log_ratio, chance, distance) if chance < 1 else log_ratio
 
         return test
 
     test_at = briefing.at_each_model(round_, make)
+    return {step for span in spans for step in span.steps}, lambda sums, models: test_at(models)(sums)
 
-    def round_test(sums: dict[int, Tensor], models: Tensor) -> Tensor:
-        centred = models.new_empty(len(steps), *sums[steps[0][0]].shape)
-        for window, centre, (first, *others) in zip(centred, centres, steps, strict=True):
-            torch.sub(sums[first], centre, out=window)
-            for step in others:
-                window += sums[step]
-        return test_at(models)(centred)
 
-    return {step for span in steps for step in span}, round_test
+def total(tensors: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, tensors)
 
 
 def _shift(briefing: Briefing, round_: int) -> Callable[[Tensor], Tensor]:

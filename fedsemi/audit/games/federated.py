@@ -32,8 +32,8 @@ from fedsemi.scenario.catalog import ATTACKS, CANARIES, load_named
 
 BANK_VALUES = 2**27
 _HIDDEN_STATE_HORIZON = 10
-# The values of one tensor of a batch: within a CPU's cache, and enough to fill a GPU.
-_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
+# The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
+_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
 _KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
 _PICTURES = 8
 
@@ -113,12 +113,8 @@ class FederatedGame:
         system, scenario = self.study.system, self.study.scenario
         schedule, rows = system.local.schedule, round(self.study.split.clients.sizes.mean())
         vector = 6e-9 * system.model.size + 2e-6
-        step = 1e-10 * min(schedule.batch_size, rows) * system.model.size + (
-            vector if scenario.record_level else 0
-        )
-        client = schedule.steps(rows) * (
-            step if isinstance(system.local.trainer, StackTrainer) else 10 * step + 1e-3
-        )
+        step = 1e-10 * min(schedule.batch_size, rows) * system.model.size + (vector if scenario.record_level else 0)
+        client = schedule.steps(rows) * (step if isinstance(system.local.trainer, StackTrainer) else 10 * step + 1e-3)
         trained = system.sampler.size if self._full else scenario.record_level
         whole_run = self._full or scenario.sampled
         rounds = scenario.training.rounds if whole_run else len(self._released(Insertion((1,)))) - 1
@@ -130,9 +126,7 @@ class FederatedGame:
 
     def quality(self, round_: int) -> Quality:
         study = self.study
-        return evaluate(
-            study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}"
-        )
+        return evaluate(study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}")
 
     def predicted_distance(self, insertion: Insertion) -> float:
         return predicted_distance(self._briefing(insertion), insertion.rounds[0])

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsemi.audit.attacks.semi import mixed, step_sums, windows
+from fedsemi.audit.attacks.semi import mixed, step_sums, total, windows
 from fedsemi.audit.canaries.natural import wrong_labels
 from fedsemi.audit.canaries.update import oversized_norm, quiet_directions
 from fedsemi.audit.canary import Canary, unit_weights
@@ -68,9 +68,7 @@ class _Canaries:
             sampled = self._insertion.kind == "sampled"
             return self._directions(self._insertion.spaced(1)[0] if sampled else round_)[chosen]
         members = self.eligible(round_)[chosen]
-        return train_many(
-            self._system, self._system.local, state, self._data, members, self._trunk.threads, None
-        )
+        return train_many(self._system, self._system.local, state, self._data, members, self._trunk.threads, None)
 
     def _make_directions(self, round_: int) -> Tensor:
         count, size = len(self.eligible(round_)), self._system.model.size
@@ -104,9 +102,7 @@ def play_one_run(trunk: Study, insertion: Insertion, advance: Callable[[], None]
     start = trunk.state_after(0)
     states = [start, *play(system, start, last, 1, send, rng)]
     quality = evaluate(system, states[-1].parameters, trunk.split.test, "of the run with canaries")
-    scores = _score(
-        Study(system, trunk.split, states.__getitem__, trunk.threads, revisits=False), canaries, advance
-    )
+    scores = _score(Study(system, trunk.split, states.__getitem__, trunk.threads, revisits=False), canaries, advance)
     return OneRun(scores.cpu().numpy(), canaries.included.cpu().numpy(), quality)
 
 
@@ -136,10 +132,9 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
             pair = GaussianPair(
                 window.pair.spectrum, window.pair.present, window.pair.present, window.pair.noise + blur
             )
-            ratio = pair.log_ratio(units)
-            centred = sum((sums[step] for step in window.steps), -window.centre - others)
+            ratio = pair.log_ratio(units, window.centre + others)
             # `others` took off the expected part of each canary's own unit too.
-            ratios += ratio(centred) + expected * ratio.distance
+            ratios += ratio(total(sums[step] for step in window.steps)) + expected * ratio.distance
             distances += ratio.distance
         scores[eligible] += mixed(ratios, chance, distances if _replaces(study) else None)
     return scores

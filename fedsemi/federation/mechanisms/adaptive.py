@@ -18,19 +18,19 @@ class Adaptive(Central):
 
     @cached_property
     def count_noise(self) -> float:
-        stated = self.scenario.privacy.count_noise
-        return stated or max(self.sampler.size / 20, 2 * self.noise_multiplier)
+        return self.scenario.privacy.count_noise or max(self.sampler.size / 20, 2 * self.noise_multiplier)
 
     @cached_property
     def update_multiplier(self) -> float:
         """Theorem 1: z_Δ = (z⁻² − (2σ_b)⁻²)^−½."""
-        share = self.noise_multiplier / (2 * self.count_noise)
-        if share >= 1:
+        return self.noise_multiplier / (1 - (self.noise_multiplier / (2 * self.count_noise)) ** 2) ** 0.5
+
+    def check(self) -> None:
+        if 2 * self.count_noise <= self.noise_multiplier:
             raise InputError(
-                f"privacy.count_noise: the count alone would spend the whole budget. "
+                "privacy.count_noise: the count alone would spend the whole budget. "
                 f"Use more than {self.noise_multiplier / 2:g}, or remove the key."
             )
-        return self.noise_multiplier / (1 - share**2) ** 0.5
 
     def initial_memory(self, parameters: Tensor) -> Memory:
         return {"clip_norm": parameters.new_full((1, 1), self.scenario.privacy.clip_norm)}
@@ -40,7 +40,7 @@ class Adaptive(Central):
 
     def tally(self, updates: Updates, memory: Memory) -> Tensor:
         """Clients send b − ½, and a null update 0, so that adding one moves the count by ½."""
-        centred = (updates.norms <= self.clip_norm(memory)) - updates.norms.new_tensor(0.5)
+        centred = (updates.norms <= self.clip_norm(memory)).float() - 0.5
         return (centred * updates.replied).sum(1) * (updates.table is not None)
 
     def release(self, sums: Sums, round_: int, memory: Memory, rng: Rng) -> Release:

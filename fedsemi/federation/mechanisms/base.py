@@ -55,10 +55,8 @@ class Mechanism:
     def step_privacy(self) -> StepPrivacy | None:
         return None
 
-    @property
-    def trusts_server(self) -> bool:
-        """False where the claim also holds against someone who sees each client's message."""
-        return True
+    def check(self) -> None:
+        """Refuse settings that do not go with the noise multiplier, which may have been found from a target."""
 
     def initial_memory(self, parameters: Tensor) -> Memory:
         return {}

@@ -20,19 +20,13 @@ class RecordLevel(Mechanism):
     def step_privacy(self) -> StepPrivacy:
         return StepPrivacy(self.scenario.privacy.clip_norm, self.noise_multiplier)
 
-    @property
-    def trusts_server(self) -> bool:
-        return False
-
     def weights(self, norms: Tensor, rows: Tensor, memory: Memory) -> Tensor:
         return torch.ones_like(norms)
 
     def exposures(self, covers: Covers) -> list[Exposure]:
         (rounds,) = super().exposures(covers)
         return [
-            replace(
-                rounds, count=rounds.count * self._schedule.steps(rows), rate=self._schedule.sample_rate(rows)
-            )
+            replace(rounds, count=rounds.count * self._schedule.steps(rows), rate=self._schedule.sample_rate(rows))
             for rows in self._exposed_sizes
         ]
 

@@ -20,10 +20,6 @@ class Local(Mechanism):
         """The standard deviation of one client's noise."""
         return self.noise_multiplier * self.scenario.privacy.clip_norm
 
-    @property
-    def trusts_server(self) -> bool:
-        return False
-
     def add_client_noise(self, vector: Tensor, updates: Updates, rng: Rng) -> None:
         # Everyone who replies adds a share, to a null update too. A group's k shares are one draw at √k times.
         shares = updates.replied.sum(1, keepdim=True).sqrt()
@@ -39,10 +35,6 @@ class Distributed(Local):
     @property
     def share(self) -> float:
         return super().share / math.sqrt(self.sampler.size)
-
-    @property
-    def trusts_server(self) -> bool:
-        return True
 
     @property
     def min_survivors(self) -> int:

@@ -1,0 +1,76 @@
+"""The reference job, and timing side by side."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from fedsemi.data.partition import Partition
+from fedsemi.federation.system import System
+from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.runner.builtin import BuiltinSubject
+from fedsemi.runner.inputs import InputCache
+from fedsemi.runner.plan import subject_of
+from fedsemi.runner.progress import Progress
+from fedsemi.runner.subject import Site
+from fedsemi.scenario.load import read_draft
+
+CPU = torch.device("cpu")
+CLIENTS, ROWS, COHORT, BATCH, RATE, CLIP = 100, 600, 10, 50, 0.1, 0.5
+
+
+@cache
+def _inputs() -> InputCache:
+    return InputCache()
+
+
+def subject(overrides: Mapping[str, object], name: str = "fashion-dp-fedavg"):
+    draft = read_draft(name).overridden(overrides)
+    return subject_of(draft.validated(), draft.origin, _inputs())
+
+
+def reference_subject(overrides: Mapping[str, object] | None = None) -> BuiltinSubject:
+    """Fashion-MNIST, 100 clients of 600 images, exactly 10 a round, one local epoch at batch 50, central DP.
+
+    The clients hold every training image, as the peers' do, so the auditor's rows overlap theirs. That is of no
+    account for timing.
+    """
+    plain = subject({"training.sampling": "fixed", **(overrides or {})})
+    shards = Partition(np.arange(CLIENTS * ROWS), np.arange(CLIENTS + 1) * ROWS)
+    assembly = replace(plain.inputs.assembly, split=replace(plain.inputs.split, clients=shards))
+    return replace(plain, inputs=replace(plain.inputs, assembly=assembly))
+
+
+def reference_system(overrides: Mapping[str, object] | None = None) -> System:
+    job = reference_subject(overrides)
+    return System.of(job.mechanism, job.inputs.model, job.inputs.split, CPU)
+
+
+@contextmanager
+def trained_game(job) -> Iterator:
+    with TemporaryDirectory() as folder:
+        yield job.train(Site(Path(folder), CPU, 1, Progress(shown=False)))
+
+
+def best_times(contenders: Mapping[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:
+    """Each contender's best time on one core, in seconds. They take turns, so all meet the same machine."""
+    work_on_one_thread()
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            began = time.process_time()
+            contender()
+            best[name] = min(best[name], time.process_time() - began)
+    return best
+
+
+def print_table(headings: list[str], rows: list[list[object]]) -> None:
+    """As Markdown, ready for the docs."""
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
