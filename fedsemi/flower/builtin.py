@@ -24,9 +24,7 @@ _PUBLIC_MEMORY = ("clip_norm",)
 class SystemStrategy(Strategy):
     """Continues from `state`, and hands each new state to `on_round`. `nodes` lists node ids by partition."""
 
-    def __init__(
-        self, system: System, state: State, nodes: Sequence[int], on_round: Callable[[State], None]
-    ) -> None:
+    def __init__(self, system: System, state: State, nodes: Sequence[int], on_round: Callable[[State], None]) -> None:
         self.system, self.state, self.nodes, self.on_round = system, state, nodes, on_round
 
     def configure_train(
@@ -34,9 +32,7 @@ class SystemStrategy(Strategy):
     ) -> Iterable[Message]:
         round_ = self.state.round + 1
         cohort = self.system.sampler.draw(round_, 1, self.system.rng("trunk cohort", round_))
-        public = {
-            name: float(self.state.mechanism[name]) for name in _PUBLIC_MEMORY if name in self.state.mechanism
-        }
+        public = {name: float(self.state.mechanism[name]) for name in _PUBLIC_MEMORY if name in self.state.mechanism}
         content = RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round_, **public})})
         return [
             Message(content, self.nodes[client], MessageType.TRAIN)

@@ -10,7 +10,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 _RUN_ID = 1
-_SERVER_NODE = 1
+SERVER_NODE = 1
 _FIRST_NODE = 2
 
 
@@ -19,12 +19,12 @@ class InProcessGrid(Grid):
         self._client_app = client_app
         self.node_ids = range(_FIRST_NODE, _FIRST_NODE + nodes)
         """In the order of their partitions."""
-        self._contexts: dict[int, Context] = {}
+        self.contexts: dict[int, Context] = {}
         self._replies: dict[str, Message] = {}
         self._pushed = 0
         self._run = Run.create_empty(_RUN_ID)
         # A Message takes its sender from this private class, which Flower's own runtimes set.
-        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, _SERVER_NODE, 1
+        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, SERVER_NODE, 1
 
     @property
     def run(self) -> Run:
@@ -47,9 +47,7 @@ class InProcessGrid(Grid):
         return self.node_ids
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        replies = {
-            str(self._pushed + place): reply for place, reply in enumerate(self.send_and_receive(messages))
-        }
+        replies = {str(self._pushed + place): reply for place, reply in enumerate(self.send_and_receive(messages))}
         self._pushed += len(replies)
         self._replies |= replies
         return list(replies)
@@ -57,18 +55,17 @@ class InProcessGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._replies.pop(name) for name in message_ids if name in self._replies]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        return [
-            self._client_app(message, self._context(message.metadata.dst_node_id)) for message in messages
-        ]
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
+        return [self._client_app(message, self.context(message.metadata.dst_node_id)) for message in messages]
 
-    def _context(self, node: int) -> Context:
-        if node not in self._contexts:
-            config = {"partition-id": node - _FIRST_NODE, "num-partitions": len(self.node_ids)}
-            self._contexts[node] = Context(_RUN_ID, node, dict(config), RecordDict(), {})
-        return self._contexts[node]
+    def context(self, node: int) -> Context:
+        if node not in self.contexts:
+            self.contexts[node] = self.new_context(node)
+        return self.contexts[node]
+
+    def new_context(self, node: int) -> Context:
+        config = {"partition-id": self.node_ids.index(node), "num-partitions": len(self.node_ids)}
+        return Context(_RUN_ID, node, dict(config), RecordDict(), {})
 
 
 @contextmanager

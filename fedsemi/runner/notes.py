@@ -61,6 +61,11 @@ def _scope(scenario: Scenario, claim: Claim) -> str:
                 'composition; to bound the whole run\'s ε itself, use audit.game = "full".'
             )
         return f"The canary is sampled like any other {claim.unit} in real training runs, so this bounds the whole run's ε."
+    if claim.covers == "run":
+        return (
+            "A claim on the whole run may count on sampling, so the auditing client has a seat only when your strategy "
+            'samples it, in one replayed round. A claim on one round, privacy.covers = "round", is tested far harder.'
+        )
     source = "It is measured on replays from one training run. " if game == "replay" else ""
     return (
         f"The bound is for a {claim.unit} that is certainly in one round and in no other. {source}"

@@ -2,35 +2,179 @@
 
 from __future__ import annotations
 
+import tomllib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fedsemi.scenario.table import Problem, Table
+from fedsemi.errors import InputError
+from fedsemi.scenario.inputs import located
+from fedsemi.scenario.table import Count, Problem, Table
+from fedsemi.usercode import spec_problem
 
 if TYPE_CHECKING:
     from fedsemi.scenario.schema import Scenario
+
+# How many rounds after the canary's `horizon = "auto"` may look at.
+LOOK_AHEAD = 10
+_APP_NODES = 10
+_MECHANISM_KEYS = ("target_quantile", "clip_learning_rate", "count_noise")
 
 
 class Flower(Table):
     """Audit your own Flower code. `[privacy]` then states the claim and configures nothing."""
 
     strategy: str | None = None
-    """`module:function` that takes no arguments and returns a Strategy."""
+    """`module:function` that takes no arguments and returns a Strategy. It runs with fedsemi's clients."""
     app: str | None = None
-    """A folder with a Flower app's `pyproject.toml`."""
+    """A folder with a Flower app's `pyproject.toml`. It runs on `data.clients` nodes, by default 10."""
     mods: list[str] = []
-    """Client mods, as `module:name`."""
+    """With `strategy`: mods around the clients' training, as `module:name`, the outermost first."""
+    run_config: dict[str, Any] = {}
+    """With `app`: values that override its `[tool.flwr.app.config]`."""
+    privacy_outside_train: bool = False
+    """With `app`: declares that mods and the strategy do all the clipping and noising, and the train function
+    none. The auditing client then sends the worst update it can, and honest training is always reused."""
+    weight: Count | None = None
+    """The `num-examples` that the auditing client reports. By default the largest honest client's, or for a
+    `natural` canary its partition's own."""
+    malformed: bool = False
+    """Lets the auditing client also send what no training gives: a NaN, or its arrays in another order."""
 
     @property
     def in_use(self) -> bool:
         return self.strategy is not None or self.app is not None
 
 
+class App(NamedTuple):
+    folder: Path
+    server: str
+    client: str
+    config: dict[str, Any]
+
+
+def read_app(scenario: Scenario) -> App:
+    folder = located(scenario.flower.app or "", scenario.base_folder)
+    path = folder / "pyproject.toml"
+    try:
+        app = tomllib.loads(path.read_text(encoding="utf-8"))["tool"]["flwr"]["app"]
+        components = app["components"]
+        return App(folder, str(components["serverapp"]), str(components["clientapp"]), dict(app.get("config", {})))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Name the folder that holds the app's.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except (KeyError, TypeError):
+        raise InputError(f"{path} needs serverapp and clientapp under [tool.flwr.app.components].") from None
+
+
 def own_code_defaults(scenario: Scenario) -> Scenario:
     """Defaults that differ under `[flower]`. They are applied before all others."""
-    return scenario
+    flower = scenario.flower
+    # Early enough to leave the rounds in which what the server carries over would show.
+    round_ = max(min(10, scenario.training.rounds - LOOK_AHEAD), 1)
+    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds=[round_])}
+    if flower.app:
+        tables["data"] = scenario.data.with_defaults(clients=_APP_NODES)
+        tables["canary"] = scenario.canary.with_defaults(kind="update" if flower.privacy_outside_train else "natural")
+    return scenario.model_copy(update=tables)
 
 
 def own_code_problems(scenario: Scenario) -> Iterator[Problem]:
-    if scenario.flower.strategy and scenario.flower.app:
+    flower = scenario.flower
+    if not flower.in_use:
+        for key in changed_keys(flower):
+            yield Problem(f"flower.{key}", "has no effect without flower.strategy or flower.app. Give one of them.")
+        return
+    if flower.strategy is not None and flower.app is not None:
         yield Problem("flower.app", "give either flower.strategy or flower.app, not both.")
+    else:
+        yield from _strategy_problems(scenario) if flower.app is None else _app_problems(scenario)
+    yield from _claim_problems(scenario)
+    yield from _game_problems(scenario)
+
+
+def changed_keys(table: Table) -> list[str]:
+    """A resolved scenario states every key, so a key counts as set only if it differs from its default."""
+    return [key for key, field in type(table).model_fields.items() if getattr(table, key) != field.default]
+
+
+def _strategy_problems(scenario: Scenario) -> Iterator[Problem]:
+    flower = scenario.flower
+    for key, spec in [("strategy", flower.strategy or ""), *(("mods", mod) for mod in flower.mods)]:
+        if problem := spec_problem(spec, scenario.base_folder):
+            yield Problem(f"flower.{key}", problem)
+    for key in ("run_config", "privacy_outside_train"):
+        if getattr(flower, key):
+            yield Problem(f"flower.{key}", "is for flower.app. Remove it.")
+
+
+def _app_problems(scenario: Scenario) -> Iterator[Problem]:
+    flower = scenario.flower
+    if flower.mods:
+        yield Problem("flower.mods", "an app's mods are those of its ClientApp. Add them there, and remove this key.")
+    if scenario.canary.kind == "update" and not flower.privacy_outside_train:
+        yield Problem(
+            "canary.kind",
+            'an "update" canary skips your train function, and any clipping or noise in it. If it has none, set '
+            'flower.privacy_outside_train = true; else use "natural".',
+        )
+    try:
+        app = read_app(scenario)
+    except InputError as error:
+        yield Problem("flower.app", str(error))
+        return
+    for spec in (app.server, app.client):
+        if problem := spec_problem(spec, app.folder):
+            yield Problem("flower.app", problem)
+    known = dict(_leaves(app.config))
+    for key, value in _leaves(app.config | flower.run_config):
+        if key not in known:
+            yield Problem("flower.run_config", f"the app has no {key!r}. It has: {', '.join(known) or 'no config'}.")
+        elif not isinstance(value, bool | int | float | str):
+            yield Problem("flower.run_config", f"{key!r} should be a number, a text, true or false.")
+
+
+def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _claim_problems(scenario: Scenario) -> Iterator[Problem]:
+    privacy = scenario.privacy
+    if privacy.mechanism in ("ftrl", "dp-sgd"):
+        yield Problem(
+            "privacy.mechanism",
+            f'the claim of "{privacy.mechanism}" cannot be tested on your own code, where the unit is a client and a '
+            "noise multiplier stands for one Gaussian release. Remove this key, and state privacy.epsilon.",
+        )
+    if privacy.mechanism == "none" and privacy.epsilon is not None:
+        yield Problem("privacy.epsilon", 'privacy.mechanism = "none" claims nothing. Remove one of the two.')
+    if privacy.target_epsilon is not None:
+        yield Problem(
+            "privacy.target_epsilon",
+            "your code sizes its own noise. State what it claims, as privacy.noise_multiplier or privacy.epsilon.",
+        )
+    unused = [f"privacy.{key}" for key in changed_keys(privacy) if key in _MECHANISM_KEYS]
+    # The server's other defaults follow its optimiser.
+    unused += [f"server.{key}" for key in changed_keys(scenario.server)[:1]]
+    for key in unused:
+        yield Problem(key, "configures fedsemi's own server, and yours runs in its place. Set it in your strategy.")
+
+
+def _game_problems(scenario: Scenario) -> Iterator[Problem]:
+    audit, canary = scenario.audit, scenario.canary
+    limits = {
+        "audit.game": (audit.game, ["replay"]),
+        "audit.attacks": (audit.attacks, [["semi"]]),
+        "audit.release_every": (audit.release_every, [1]),
+        "audit.reference_size": (audit.reference_size, [type(audit)().reference_size] * (not scenario.record_level)),
+        "canary.kind": (canary.kind, ["update", "natural"]),
+        "canary.participation": (canary.participation, ["once"]),
+    }
+    for key, (value, allowed) in limits.items():
+        if allowed and value not in allowed:
+            choices = " or ".join(map(repr, allowed)).replace("'", '"')
+            yield Problem(key, f"an audit of your own Flower code takes {choices} alone. Remove this key.")
+    if scenario.flower.malformed and canary.kind != "update":
+        yield Problem("flower.malformed", 'needs canary.kind = "update", and in an app flower.privacy_outside_train.')

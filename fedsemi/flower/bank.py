@@ -1,0 +1,130 @@
+"""What the clients' bare functions reply in one round of the trunk. Their mods run afresh in every replay."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedsemi.audit.games.federated import BANK_VALUES
+from fedsemi.errors import AuditError
+from fedsemi.flower import streams
+from fedsemi.flower.clients import trains
+from fedsemi.flower.deployment import Deployment
+from fedsemi.flower.records import Vector, copied, copied_message, same_arrays, weight_in
+from fedsemi.flower.trunk import Start
+
+_MOST_TRAINED = 256
+_MOST_EVALUATED = 16
+_REPEATED = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    reply: Message
+    received: ArrayRecord
+    state: RecordDict
+    """The records that the function wrote to `context.state`."""
+    generators: streams.States
+    """The global generators as the function left them, if it seeds them: its mods draw from them next."""
+    weight: float = 0.0
+    """As the server sees it, after the mods."""
+
+
+@dataclass(frozen=True)
+class Bank:
+    entries: dict[str, list[Entry]]
+    """By kind of message and partition. In a large population, the first partitions stand in for the rest."""
+    kind: str
+    """Of the messages that ask for training."""
+    updates: Vector
+    sends_weights: bool
+    """Whether a reply holds the trained weights, or else only their change."""
+    repeats: bool
+    """Whether the train function gives the same reply whatever the randomness."""
+    seeded: frozenset[str]
+
+    def entry(self, kind: str, partition: int) -> Entry:
+        return self.entries[kind][partition % len(self.entries[kind])]
+
+    def update(self, partition: int) -> Vector:
+        return np.asarray(self.updates[partition % len(self.updates)])
+
+
+@dataclass(frozen=True)
+class Teller:
+    """Asks clients for their replies to the trunk's messages."""
+
+    start: Start
+    sent: dict[str, Message]
+    functions: dict[str, ClientAppCallable]
+    seed: int
+
+    @property
+    def kind(self) -> str:
+        return next(filter(trains, self.sent))
+
+    def bank(self) -> Bank:
+        nodes, layout = self.start.population.nodes, self.start.layout
+        trained = range(min(nodes, _MOST_TRAINED, max(BANK_VALUES // layout.size // 2, _MOST_EVALUATED)))
+        entries = {
+            kind: self.ask(kind, trained if trains(kind) else trained[:_MOST_EVALUATED], "bank") for kind in self.sent
+        }
+        pairs = list(zip(entries[self.kind], self.ask(self.kind, trained[:_REPEATED], "again"), strict=False))
+        seeded = frozenset.intersection(*(streams.alike(one.generators, other.generators) for one, other in pairs))
+        repeats = all(same_arrays(self._model(one), self._model(other)) for one, other in pairs)
+        sends_weights = self._sends_weights(entries[self.kind])
+        updates = np.stack([self.update(entry, sends_weights).astype(np.float32) for entry in entries[self.kind]])
+        kept = {
+            kind: [replace(entry, generators={name: entry.generators[name] for name in seeded}) for entry in asked]
+            for kind, asked in entries.items()
+        }
+        return Bank(kept, self.kind, updates, sends_weights, repeats, seeded)
+
+    def ask(self, kind: str, partitions: Iterable[int], purpose: str) -> list[Entry]:
+        start, name = self.start, (self.seed, purpose, self.start.round, kind)
+        grid = Deployment(start.population, name, start.states)
+        grid.round, grid.functions = start.round, self.functions
+        grid.clients = start.checkpoint.restored(grid, name).clients
+        function, sent = grid.function_for(kind), self.sent[kind]
+        entries: list[Entry] = []
+
+        def record(message: Message, context: Context) -> Message:
+            assert function is not None
+            received, before = start.layout.model_in(copied(message.content)), copied(context.state)
+            if entries and same_arrays(received, entries[0].received):
+                received = entries[0].received
+            reply = function(message, context)
+            written = RecordDict({key: item for key, item in context.state.items() if before.get(key) != item})
+            entries.append(Entry(copied_message(reply), received, copied(written), streams.capture()))
+            return reply
+
+        for partition in partitions:
+            node = grid.node_ids[partition]
+            message, before = Message(sent.content, node, sent.metadata.message_type), len(entries)
+            reply = grid.answer(message, grid.new_context(node), record)
+            # A mod may answer without calling the function, or call it more than once.
+            entry = entries[-1] if entries[before:] else Entry(reply, ArrayRecord(), RecordDict(), streams.capture())
+            entries[before:] = [replace(entry, weight=weight_in(reply.content) if reply.has_content() else 0.0)]
+        if trains(kind) and not any(map(self._model, entries)):
+            raise AuditError(
+                f"In round {start.round} no train function replied with arrays of the model's names and shapes, "
+                f"{start.layout.shapes}, so a client's update cannot be told. Encode or compress replies in a mod."
+            )
+        return entries
+
+    def update(self, entry: Entry, sends_weights: bool) -> Vector:
+        layout, model = self.start.layout, self._model(entry)
+        origin = {name: array for name, array in entry.received.items() if sends_weights and name in model}
+        return layout.flat(model) - layout.flat(origin)
+
+    def _model(self, entry: Entry) -> ArrayRecord:
+        return self.start.layout.model_in(entry.reply.content) if entry.reply.has_content() else ArrayRecord()
+
+    def _sends_weights(self, entries: Sequence[Entry]) -> bool:
+        """Trained weights lie nearer to the received ones than to zero. From a model of zeros, no reply can tell."""
+        as_weights, as_changes = (
+            sum(float(np.square(self.update(entry, weights)).sum()) for entry in entries) for weights in (True, False)
+        )
+        return bool(self.functions) or as_weights <= as_changes

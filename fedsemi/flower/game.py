@@ -1,0 +1,154 @@
+"""The replay game on a user's own Flower program."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from flwr.clientapp.typing import ClientAppCallable
+from scipy import optimize
+from torch import Tensor
+
+from fedsemi.audit.attacks.fitted import step_features
+from fedsemi.audit.games.base import Prepared
+from fedsemi.audit.insertion import Insertion
+from fedsemi.audit.observer import Releases
+from fedsemi.errors import InputError
+from fedsemi.federation.evaluation import Quality
+from fedsemi.federation.rng import Rng
+from fedsemi.flower.bank import Teller
+from fedsemi.flower.canaries import choose
+from fedsemi.flower.clients import trains
+from fedsemi.flower.deployment import running_users_code
+from fedsemi.flower.findings import Diagnosis, little_noise, unnoised_metrics
+from fedsemi.flower.horizon import CERTAIN, look_ahead
+from fedsemi.flower.live import without_bank
+from fedsemi.flower.noise import cosine
+from fedsemi.flower.probes import Canary, Probes
+from fedsemi.flower.records import Vector
+from fedsemi.flower.replay import Cast, Replay
+from fedsemi.flower.trunk import Start, Trunk
+from fedsemi.result import Finding
+from fedsemi.scenario.own_code import LOOK_AHEAD
+from fedsemi.scenario.schema import Scenario
+from fedsemi.stats.accounting import Guarantee
+from fedsemi.stats.curves import Gaussian
+
+_BLOCK = 32
+_QUIET = Cast(others="null")
+
+
+@dataclass(frozen=True)
+class ReplayExperiment:
+    replay: Replay
+    canary: Canary
+    direction: Vector
+    rounds: int
+
+    def batch_size(self, device_type: str) -> int:
+        return 4
+
+    def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
+        cast, name = self.canary.present if present else self.canary.absent, (rng.seed(), rng.seed())
+        with running_users_code(shown=False):
+            played = [self.replay.run(cast, self.rounds, (*name, trial)).models for trial in range(trials)]
+        models = torch.from_numpy(np.array(played))
+        # A release that is no longer finite is itself evidence.
+        broken = models.isfinite().all(2).all(1).logical_not()
+        models[broken] = 0
+        seen = Releases(range(self.rounds + 1), models.unbind(1))
+        return {"semi": torch.column_stack([step_features(seen, torch.from_numpy(self.direction)), broken])}
+
+
+@dataclass(frozen=True)
+class OwnCodeGame:
+    scenario: Scenario
+    guarantee: Guarantee | None
+    trunk: Trunk
+    functions: dict[str, ClientAppCallable]
+    weight: int | None
+    relaunch: Callable[[], Start]
+    """The program before round 1, started with other randomness than the trunk's."""
+    quality: Callable[[int], Quality | None]
+    say: Callable[[str], None]
+    block_size: int = _BLOCK
+    threadsafe: bool = False
+
+    def predicted_distance(self, insertion: Insertion) -> float:
+        distance = self.prepare(insertion).predicted_distance
+        return (5 * CERTAIN) ** 2 if distance is None else distance
+
+    def prepare(self, insertion: Insertion) -> Prepared:
+        with running_users_code(shown=False), np.errstate(all="ignore"):
+            return self._prepare(*insertion.rounds)
+
+    def _prepare(self, round_: int) -> Prepared:
+        scenario, stated = self.scenario, self.scenario.audit.horizon
+        teller = Teller(self.trunk.starts[round_], self.trunk.sent[round_], self.functions, scenario.seed)
+        reach = min(LOOK_AHEAD + 1 if stated == "auto" else stated, scenario.training.rounds - round_ + 1)
+        bank = teller.bank()
+        probes = Probes(Replay(teller.start, bank, self.weight), scenario.seed, reach)
+        choice = choose(probes, scenario)
+        best, horizon, allowed = choice.best, look_ahead(probes, choice.best), self._allowed(probes)
+        findings: list[Finding] = []
+        trusted = scenario.flower.strategy or scenario.flower.privacy_outside_train
+        if live := None if trusted else without_bank(probes, teller, best, best.mu * horizon.gain, allowed):
+            self.say(
+                "Your train function is random, and the claim may rest on that, so every client trains in every "
+                "trial. If it adds no noise and does not clip, flower.privacy_outside_train = true is far faster."
+            )
+            best, horizon = live.measured, replace(horizon, gain=1.0)
+            if self.guarantee and 1.1 * allowed < best.mu < math.inf:
+                findings.append(little_noise(live.deviation, allowed / best.mu))
+        elif self.guarantee:
+            findings += Diagnosis(probes, choice, horizon, scenario, allowed, self._frozen(probes)).findings()
+        findings += unnoised_metrics(probes, choice.best.canary.present)
+        if not probes.paired:
+            self.say("Your code has randomness that replays cannot repeat, so the probes' findings are coarse.")
+        replay, signal = replace(probes.replay, node=self._own_node(teller)), best.mu * horizon.gain
+        experiment = ReplayExperiment(
+            replay, best.canary, best.direction, horizon.rounds if stated == "auto" else reach
+        )
+        predicted = signal**2 if signal < 5 * CERTAIN and replay.node is None else None
+        return Prepared(experiment, predicted, findings=findings)
+
+    def _own_node(self, teller: Teller) -> int | None:
+        """A claim on the whole run may count on sampling, so the auditing client then takes its chance."""
+        if self.guarantee is None or self.guarantee.covers == "round":
+            return None
+        return next(message.metadata.dst_node_id for kind, message in teller.sent.items() if trains(kind))
+
+    def _allowed(self, probes: Probes) -> float:
+        """By how many standard deviations of the noise the claim lets a seated client move a release."""
+        claim = self.guarantee
+        if claim is None:
+            return 0.0
+        if isinstance(claim.curve, Gaussian):
+            return claim.curve.mu
+        rate = min(probes.replies / self.scenario.data.clients, 1.0) if claim.covers == "run" else 1.0
+        epsilon, delta = claim.epsilon + math.log1p((1 / rate - 1) * -math.expm1(-claim.epsilon)), claim.delta / rate
+        mu = optimize.brentq(lambda mu: Gaussian(mu).epsilon(min(delta, 0.5)) - epsilon, 1e-9, 2 * epsilon**0.5 + 10)
+        return max(float(mu), epsilon / 2**0.5 * probes.noise.heavy_tailed)
+
+    def _frozen(self, probes: Probes) -> bool:
+        """Whether a step that no replay varies holds noise all the same. Momentum cannot explain a first step."""
+        if not probes.noise.absent:
+            return False
+        name = (self.scenario.seed, "frozen")
+        before, after = replace(probes.replay, start=self.trunk.starts[1]).run(_QUIET, 1, name).models
+        step = after - before
+        # Weight decay moves the model along itself.
+        if np.abs(step).max() <= 10 * probes.rounding or abs(cosine(step, before)) > 0.9:
+            return False
+        two = probes.play(_QUIET, 0, min(2, self.scenario.training.rounds - probes.replay.start.round + 1)).steps
+        if len(two) == 2 and abs(cosine(*two)) < 0.5:
+            (other,) = replace(probes.replay, start=self.relaunch()).run(_QUIET, 1, name).steps
+            (redrawn,) = replace(probes.replay, start=self.trunk.starts[1]).run(_QUIET, 1, (*name, "again")).steps
+            if cosine(step, redrawn) > 0.99 and abs(cosine(step, other)) < 0.5:
+                raise InputError(
+                    "Your code derives each round's noise from a number that it draws as it starts. That may be "
+                    "sound, but replays cannot draw such noise afresh, and would refute it. Keep a generator (NumPy's, "
+                    "torch's or random.Random) in place of the number."
+                )
+        return True

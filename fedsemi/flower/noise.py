@@ -1,0 +1,98 @@
+"""The noise in a released step, as measured on replays that differ in their randomness alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsemi.flower.records import Layout, Vector
+
+_LOW_VARIANCE = 0.35
+# Groups of coordinates share one variance unless they differ from it by this many standard errors.
+_STANDARD_ERRORS = 4.5
+_TWIN_NEIGHBOURS = 4
+_TWIN_DISTANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Noise:
+    draws: Vector
+    """Replays × coordinates, centred, with null updates from every client."""
+    variance: Vector
+    """Of each coordinate, and never below `floor`."""
+    low: NDArray[np.bool_]
+    """Coordinates with clearly less noise than the rest."""
+    floor: float
+    """The variance of rounding."""
+    mean: Vector
+
+    @classmethod
+    def of(cls, steps: Vector, layout: Layout, rounding: float) -> "Noise":
+        draws, floor, half = steps - steps.mean(0), rounding**2, len(steps) // 2
+        typical = max(float(draws.var(0, ddof=1).mean()), floor)
+        # Coordinates are picked on one half of the replays, and measured on the other.
+        picked = draws[:half].var(0, ddof=1) < _LOW_VARIANCE * typical
+        measured = draws[half:].var(0, ddof=1)
+        variance, low = np.full(layout.size, typical), np.zeros(layout.size, bool)
+        for place in layout.places.values():
+            for group in (np.flatnonzero(part) + place.start for part in (picked[place], ~picked[place])):
+                if not len(group):
+                    continue
+                own = max(float(measured[group].mean()), floor)
+                if abs(np.log(own / typical)) > _STANDARD_ERRORS * (2 / (len(group) * (half - 1))) ** 0.5 + 0.05:
+                    variance[group], low[group] = own, own < typical
+        return cls(draws, variance, low, floor, steps.mean(0))
+
+    @property
+    def typical(self) -> float:
+        """A standard deviation."""
+        return float(self.variance.mean() ** 0.5)
+
+    @property
+    def absent(self) -> bool:
+        return self.typical**2 <= 2 * self.floor
+
+    @property
+    def heavy_tailed(self) -> bool:
+        """Laplace noise has a kurtosis of 6, and Gaussian noise of 3."""
+        return float(np.mean((self.draws**2 / self.variance) ** 2)) > 4.2
+
+    def along(self, direction: Vector) -> float:
+        """The standard deviation of a projection. The few draws overrule the variances only if far from them."""
+        independent = float(direction**2 @ self.variance) ** 0.5
+        seen = max(float((self.draws @ direction).std(ddof=1)), float(direction @ direction * self.floor) ** 0.5)
+        return independent if 0.5 * independent < seen < 2 * independent else seen
+
+    def twins(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Disjoint pairs of coordinates that receive the same draws, up to a factor."""
+        sizes = np.linalg.norm(self.draws, axis=0)
+        noised = np.flatnonzero(sizes**2 > 100 * len(self.draws) * self.floor)
+        units = (self.draws[:, noised] / sizes[noised]).T
+        order = np.argsort(units[:, 0])
+        free, pairs = np.ones(len(order), bool), []
+        for gap in range(1, _TWIN_NEIGHBOURS + 1):
+            near = np.linalg.norm(units[order[gap:]] - units[order[:-gap]], axis=1) < _TWIN_DISTANCE
+            for place in np.flatnonzero(near):
+                if free[place] and free[place + gap]:
+                    free[[place, place + gap]] = False
+                    pairs.append(sorted(noised[order[[place, place + gap]]]))
+        first, second = np.array(pairs, np.intp).reshape(-1, 2).T
+        return first, second
+
+
+def whitened(shift: Vector, variance: Vector, honest: Vector) -> Vector:
+    """The unit vector along V⁻¹·shift, where V is `variance` on the diagonal plus the covariance of `honest`."""
+    scale = variance**-0.5
+    rows, scaled = honest * scale / max(len(honest) - 1, 1) ** 0.5, shift * scale
+    _, sizes, axes = np.linalg.svd(rows, full_matrices=False)
+    # A few rows miss part of the honest clients' subspace, so no direction is removed altogether.
+    removed = np.minimum(sizes**2 / (1 + sizes**2), 0.99)
+    return unit(scale * (scaled - (axes @ scaled * removed) @ axes))
+
+
+def unit(vector: Vector) -> Vector:
+    return np.asarray(vector / (np.linalg.norm(vector) or 1.0))
+
+
+def cosine(first: Vector, second: Vector) -> float:
+    return float(unit(first) @ unit(second))

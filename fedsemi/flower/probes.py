@@ -1,0 +1,192 @@
+"""Replays before the trials, on streams that no trial uses.
+
+The same randomness with two neighbouring inputs gives the real sensitivity, and the same input with fresh
+randomness the real noise.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedsemi.errors import AuditError
+from fedsemi.flower.noise import Noise, cosine, unit, whitened
+from fedsemi.flower.records import Vector
+from fedsemi.flower.replay import Cast, Played, Replay
+
+_NOISE_REPLAYS = 32
+_PAIRS = 2
+# Where the noise does not cancel between the two of a pair.
+_NOISY_PAIRS = 48
+_MOST_ATTEMPTS = 64
+_ROUNDING = 3e-7
+_QUIET = Cast(others="null")
+
+
+@dataclass(frozen=True, eq=False)
+class Canary:
+    present: Cast
+    absent: Cast
+    shape: str
+    """How the update was made."""
+
+    @property
+    def update(self) -> Vector:
+        assert self.present.update is not None
+        return self.present.update
+
+    @property
+    def difference(self) -> Vector:
+        return self.update if self.absent.update is None else self.update - self.absent.update
+
+    def with_both(self, **changes: object) -> "Canary":
+        return Canary(replace(self.present, **changes), replace(self.absent, **changes), self.shape)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    canary: Canary
+    shift: Vector
+    """What it adds to the released step."""
+    direction: Vector
+    mu: float
+    """The shift along `direction`, in standard deviations. Infinite if the release stops being finite."""
+
+    @property
+    def size(self) -> float:
+        return float(np.linalg.norm(self.shift))
+
+
+class Probes:
+    def __init__(self, replay: Replay, seed: int, reach: int) -> None:
+        """`reach` is the number of rounds that may be replayed."""
+        self.replay, self.reach, self.layout = replay, reach, replay.start.layout
+        self._name = (seed, "probe", replay.start.round)
+        self.lag = 0
+        """The step in which an update shows: 0, unless the server holds updates back."""
+        self.paired = True
+        """Whether the noise cancels between two replays on the same streams."""
+        self._absent: dict[tuple[int, str, int], Vector] = {}
+
+    def play(self, cast: Cast, stream: int, rounds: int = 1, evaluate: bool = False) -> Played:
+        return self.replay.run(cast, rounds, (*self._name, stream), evaluate)
+
+    def step(self, cast: Cast, stream: int) -> Vector:
+        return np.asarray(self.play(cast, stream, self.lag + 1).steps[-1])
+
+    def settle(self, canary: Canary) -> None:
+        """Find out how this program can be probed."""
+        try:
+            failed = not np.isfinite(self.play(_QUIET, 0).steps).all()
+        except AuditError:
+            failed = True
+        self.replay = replace(self.replay, nudged=failed)
+        stream = self.streams[0]
+        absent, again, present = (
+            self.play(cast, stream, rounds).steps
+            for cast, rounds in ((canary.absent, self.reach), (canary.absent, 1), (canary.present, self.reach))
+        )
+        self.paired = np.array_equal(absent[0], again[0], equal_nan=True)
+        if self.reach > 1 and len(self.replay.bank.entries) > 1:
+            evaluated = self.play(canary.absent, stream, self.reach, evaluate=True).steps
+            self.replay = replace(self.replay, evaluates=not np.array_equal(evaluated, absent, equal_nan=True))
+        sizes = np.linalg.norm(present - absent, axis=1)
+        if self.paired and np.isfinite(sizes).all() and sizes[0] <= self.rounding * self.layout.size**0.5:
+            self.lag = int(np.argmax(sizes >= sizes.max() / 2)) * bool(sizes.max() > 100 * sizes[0])
+        first, second = (self._paired_shift(canary, stream) for stream in self.streams[:2])
+        if min(np.linalg.norm(first), np.linalg.norm(second)) > self.rounding * self.layout.size**0.5:
+            # Code may draw more or less according to its input, which also keeps the noise from cancelling.
+            self.paired &= cosine(first, second) > 0.5 or self.noise.absent
+
+    @cached_property
+    def rounding(self) -> float:
+        return _ROUNDING * max(float(np.abs(self.play(_QUIET, 0).models).max()), 1e-6)
+
+    @cached_property
+    def usual(self) -> list[tuple[int, Played]]:
+        """Replays in which the auditing client has a seat and the strategy aggregates, with their streams."""
+        found, errors = [], []
+        for stream in range(_MOST_ATTEMPTS):
+            played = self.play(Cast(), stream)
+            errors += played.outcomes[0].errors
+            found += [(stream, played)] * played.seated
+            if len(found) == _NOISY_PAIRS or (len(found) == _NOISE_REPLAYS and self._repeats(stream, played)):
+                break
+        round_ = self.replay.start.round
+        if len(found) < _PAIRS:
+            raise AuditError(f"Your strategy asks no client to train in round {round_}. Choose other audit.rounds.")
+        if not any(outcome.aggregated for outcome in self.play(Cast(), found[0][0], self.reach).outcomes) and not any(
+            played.outcomes[0].aggregated for _, played in found
+        ):
+            cause = f"A client replied: {errors[0]}" if errors else "Choose other audit.rounds, or a longer horizon."
+            raise AuditError(f"Your strategy's aggregate_train returns no arrays in round {round_}. {cause}")
+        # Those in which it aggregates come first.
+        return sorted(found, key=lambda item: not item[1].outcomes[0].aggregated)
+
+    @property
+    def streams(self) -> list[int]:
+        return [stream for stream, _ in self.usual]
+
+    @property
+    def replies(self) -> float:
+        return float(np.mean([played.outcomes[0].replies for _, played in self.usual]))
+
+    @cached_property
+    def noise(self) -> Noise:
+        steps = np.stack([self.step(_QUIET, stream) for stream in self._noise_streams])
+        return Noise.of(np.nan_to_num(steps, posinf=0, neginf=0), self.layout, self.rounding)
+
+    @cached_property
+    def honest(self) -> Vector:
+        """What the honest clients add to the step, centred, in each of the noise's replays."""
+        if not self.paired:
+            return np.zeros((4, self.layout.size))
+        played = dict(self.usual)
+        steps = np.stack(
+            [
+                played[stream].steps[0] if stream in played and not self.lag else self.step(Cast(), stream)
+                for stream in self._noise_streams
+            ]
+        )
+        steps = np.nan_to_num(steps, posinf=0, neginf=0)
+        return np.asarray(steps - steps.mean(0) - self.noise.draws)
+
+    def shift(self, canary: Canary, pairs: int = _PAIRS) -> Vector:
+        streams = self.streams[: pairs if self.paired else _NOISY_PAIRS]
+        shift = np.mean([self._paired_shift(canary, stream) for stream in streams], 0)
+        if self.paired or not np.isfinite(shift).all():
+            return np.asarray(shift)
+        along = unit(canary.difference)
+        return np.asarray(along * (shift @ along))
+
+    def measure(self, canary: Canary, pairs: int = _PAIRS) -> Measured:
+        shift = self.shift(canary, pairs)
+        if not np.isfinite(shift).all():
+            return Measured(canary, np.zeros_like(shift), unit(np.nan_to_num(canary.difference)), math.inf)
+        honest = self.honest * (canary.present.others == "trained")
+        half = len(honest) // 2
+        direction = whitened(shift, self.noise.variance, honest[:half])
+        spread = math.hypot(self.noise.along(direction), float((honest[half:] @ direction).std()))
+        return Measured(canary, shift, direction, float(shift @ direction) / spread if spread else 0.0)
+
+    def response(self, cast: Cast, pairs: int = _PAIRS) -> float:
+        """How far the step moves when every client sends this, and not the null update."""
+        everyone = Canary(replace(cast, others="copies"), Cast(cast.host, others="copies"), "")
+        return float(np.linalg.norm(self.shift(everyone, pairs)))
+
+    @property
+    def _noise_streams(self) -> list[int]:
+        return (self.streams + list(range(_MOST_ATTEMPTS, _MOST_ATTEMPTS + _NOISE_REPLAYS)))[:_NOISE_REPLAYS]
+
+    def _repeats(self, stream: int, played: Played) -> bool:
+        return np.array_equal(self.play(Cast(), stream).steps, played.steps, equal_nan=True)
+
+    def _paired_shift(self, canary: Canary, stream: int) -> Vector:
+        absent, key = canary.absent, (canary.absent.host, canary.absent.others, stream)
+        if absent.update is not None or absent.lure is not None:
+            without = self.step(absent, stream)
+        elif (without := self._absent.get(key)) is None:  # type: ignore[assignment]
+            without = self._absent[key] = self.step(absent, stream)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(self.step(canary.present, stream) - without)

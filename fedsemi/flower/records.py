@@ -1,0 +1,100 @@
+"""Flower's records as flat vectors, and copies of them that share nothing which can change."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from numpy.typing import NDArray
+
+from fedsemi.errors import AuditError
+
+Vector = NDArray[Any]
+WEIGHT_KEY = "num-examples"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The global model's arrays by name. Vectors follow this order, whatever order a record has."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, record: ArrayRecord) -> "Layout":
+        return cls({name: tuple(array.shape) for name, array in record.items()})
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        ends = list(accumulate(map(math.prod, self.shapes.values()), initial=0))
+        return {name: slice(*ends[place : place + 2]) for place, name in enumerate(self.shapes)}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def flat(self, record: Mapping[str, Array]) -> Vector:
+        """Arrays that the record lacks are zero."""
+        vector = np.zeros(self.size)
+        for name in self.shared(record):
+            vector[self.places[name]] = record[name].numpy().ravel()
+        return vector
+
+    def released(self, record: ArrayRecord, round_: int) -> Vector:
+        if len(self.shared(record)) != len(self.shapes) or len(record) != len(self.shapes):
+            raise AuditError(
+                f"In round {round_} your strategy returned the arrays {Layout.of(record).shapes}, and the model "
+                f"before it had {self.shapes}. An audit needs the same names and shapes in every round."
+            )
+        return self.flat(record)
+
+    def shared(self, record: Mapping[str, Array]) -> list[str]:
+        return [name for name, array in record.items() if self.shapes.get(name) == tuple(array.shape)]
+
+    def model_in(self, content: RecordDict) -> ArrayRecord:
+        """A message's first record that holds arrays of the model; an empty one if none does."""
+        for record in content.values():
+            if type(record) is ArrayRecord and self.shared(record):
+                return record
+        return ArrayRecord()
+
+    def write(self, record: ArrayRecord, vector: Vector) -> None:
+        for name in self.shared(record):
+            values = vector[self.places[name]].reshape(self.shapes[name])
+            record[name] = Array.from_numpy_ndarray(values.astype(record[name].dtype))
+
+
+def copied(content: RecordDict) -> RecordDict:
+    """FedAvg puts one RecordDict in all its messages, and Flower's DP wrappers rewrite replies in place."""
+    copy = content.copy()
+    for key, record in content.items():
+        fresh: Any = record.copy()
+        for name, value in record.items():
+            if type(value) is Array:
+                # Its constructor takes twenty times as long.
+                fresh[name] = twin = object.__new__(Array)
+                vars(twin).update(vars(value))
+            elif type(value) is list:
+                fresh[name] = value.copy()
+        copy[key] = fresh
+    return copy
+
+
+def copied_message(message: Message) -> Message:
+    return Message(copied(message.content), metadata=message.metadata) if message.has_content() else message
+
+
+def same_arrays(first: ArrayRecord, second: ArrayRecord) -> bool:
+    return len(first) == len(second) and all(
+        name in second and array.data == second[name].data for name, array in first.items()
+    )
+
+
+def weight_in(content: RecordDict) -> float:
+    """What a reply's weight most likely is: `num-examples`, or else its largest whole-number metric."""
+    metrics = {name: value for record in content.metric_records.values() for name, value in record.items()}
+    weight = metrics.get(WEIGHT_KEY, max((value for value in metrics.values() if type(value) is int), default=1))
+    return float(np.max(weight))

@@ -1,0 +1,153 @@
+"""A user's own Flower code as the subject. `[privacy]` is the claim, and configures nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from safetensors.numpy import save
+
+from fedsemi.audit.insertion import planned_insertions
+from fedsemi.errors import InputError
+from fedsemi.federation.evaluation import Quality, evaluate, starting_parameters
+from fedsemi.federation.mechanisms.plain import Plain
+from fedsemi.federation.system import System
+from fedsemi.files import write_atomically
+from fedsemi.flower.clients import OwnClients, record_of
+from fedsemi.flower.deployment import running_users_code
+from fedsemi.flower.game import OwnCodeGame
+from fedsemi.flower.launch import code_fingerprint, launch
+from fedsemi.flower.trunk import Start, run_trunk
+from fedsemi.result import Training, insertion_name
+from fedsemi.runner.inputs import InputCache, Inputs
+from fedsemi.runner.plan import resolved_for, with_inputs
+from fedsemi.runner.subject import Description, Site
+from fedsemi.scenario.own_code import changed_keys
+from fedsemi.scenario.schema import Scenario
+from fedsemi.stats.accounting import Exposure, Guarantee
+from fedsemi.stats.curves import Line
+
+# Only for types: `fedsemi.flower` must turn telemetry off before Flower is imported.
+if TYPE_CHECKING:
+    from flwr.app import ArrayRecord
+
+_READ_BY_APPS = {"data.clients", "training.rounds", "training.clients_per_round", "training.dropout"}
+
+
+def own_code_subject(scenario: Scenario, origin: str, cache: InputCache) -> "OwnCodeSubject":
+    """Runs the code as far as `Strategy.start`, so that what cannot be audited is refused before any training."""
+    inputs, arrays = None, None
+    if scenario.flower.app:
+        resolved = resolved_for(scenario, origin, None)
+    else:
+        resolved, inputs = with_inputs(scenario, origin, cache)
+        model = inputs.model
+        arrays = record_of(model, model.parameters_of(model.module)[None])
+    with running_users_code(shown=True):
+        launched = launch(resolved, arrays, (scenario.seed, "trunk"))
+        layout = Start.first(launched).layout
+    if scenario.flower.app:
+        training = scenario.training.with_defaults(rounds=launched.rounds)
+        resolved = resolved_for(scenario.model_copy(update={"training": training}), origin, None)
+    facts = (inputs.facts if inputs else {"clients": resolved.data.clients, "parameters": layout.size}) | {
+        "strategy": type(launched.program.strategy).__name__
+    }
+    return OwnCodeSubject(resolved, inputs, facts)
+
+
+def stated_guarantee(scenario: Scenario) -> Guarantee | None:
+    """A noise multiplier claims one Gaussian release in each round. A bare ε claims only its line."""
+    privacy = scenario.privacy
+    if privacy.epsilon is not None:
+        line = Line(privacy.epsilon, privacy.delta)
+        return Guarantee(privacy.epsilon, privacy.delta, line, "client", privacy.neighbours, privacy.covers)
+    if privacy.mechanism == "none" or not privacy.noise_multiplier:
+        return None
+    once = Exposure(privacy.noise_multiplier, replace=privacy.neighbours == "replace")
+    return Guarantee(once.epsilon(privacy.delta), privacy.delta, once.curve(), "client", privacy.neighbours, "round")
+
+
+@dataclass(frozen=True)
+class OwnCodeSubject:
+    scenario: Scenario
+    inputs: Inputs | None
+    """For fedsemi's clients. An app has its own."""
+    facts: dict[str, object]
+
+    @cached_property
+    def description(self) -> Description:
+        scenario, guarantee = self.scenario, stated_guarantee(self.scenario)
+        fingerprints = (self.inputs.fingerprints if self.inputs else {}) | {"Flower code": code_fingerprint(scenario)}
+        training = Training(noise_multiplier=scenario.privacy.noise_multiplier if guarantee else None)
+        return Description(scenario, guarantee, training, fingerprints, self.facts, list(self._notes()))
+
+    def train(self, site: Site) -> OwnCodeGame:
+        scenario, rounds = self.scenario, self.scenario.training.rounds
+        clients, arrays, weight = None, None, scenario.flower.weight
+        qualities: dict[int, Quality] = {}
+        if self.inputs:
+            split = self.inputs.split
+            system = System.of(Plain(scenario, split.clients.sizes, 0.0), self.inputs.model, split, site.device)
+            clients = OwnClients(system)
+            arrays = record_of(system.model, starting_parameters(system, split.reference))
+            if scenario.canary.kind == "update":
+                weight = weight or int(split.clients.sizes.max())
+        functions = clients.functions if clients else {}
+        audited = {insertion.rounds[0] for insertion in planned_insertions(scenario)}
+
+        with site.progress.stage(f"Training {rounds} rounds of your Flower code", rounds + 1) as advance:
+
+            def on_model(round_: int, record: "ArrayRecord") -> None:
+                _save_snapshot(site, round_, record)
+                if clients and round_ in (0, rounds, *audited):
+                    with torch.no_grad():
+                        parameters = clients.parameters_of(record)
+                        qualities[round_] = evaluate(clients.system, parameters, split.test, f"after round {round_}")
+                advance(1)
+
+            # A strategy cannot be stored, so a run that resumes trains its trunk again.
+            with running_users_code(shown=True):
+                name = (scenario.seed, "trunk")
+                trunk = run_trunk(launch(scenario, arrays, name), functions, rounds, audited, name, on_model)
+
+        def relaunch() -> Start:
+            return Start.first(launch(scenario, arrays, (scenario.seed, "relaunch")))
+
+        guarantee = self.description.guarantee
+        return OwnCodeGame(scenario, guarantee, trunk, functions, weight, relaunch, qualities.get, site.progress.say)
+
+    def _notes(self) -> Iterator[str]:
+        scenario = self.scenario
+        if scenario.canary.kind == "natural":
+            yield (
+                "The canary is one of the clients' own partitions, which may leak less than the worst update."
+                + " If your train function neither clips nor adds noise, set flower.privacy_outside_train = true."
+                * bool(scenario.flower.app and not scenario.flower.privacy_outside_train)
+            )
+        if scenario.audit.horizon != 1:
+            yield (
+                "Where replays reuse honest training, the rounds after the canary's reuse its round's updates. "
+                "Mods, sampling, aggregation and noise always run afresh."
+            )
+        # The default of `sampling` follows the mechanism.
+        unused = ["training.sampling"] * (scenario.training.sampling != "poisson")
+        if scenario.flower.app:
+            tables = {name: changed_keys(getattr(scenario, name)) for name in ("data", "model", "training")}
+            keys = {f"{name}.{key}" for name, changed in tables.items() for key in changed} - _READ_BY_APPS
+            unused = sorted(keys - ({"training.local_epochs"} if scenario.training.local_epochs == 1 else set()))
+        if unused:
+            yield f"Your code decides what {', '.join(unused)} would. The scenario's values have no effect."
+
+
+def _save_snapshot(site: Site, round_: int, record: "ArrayRecord") -> None:
+    path = site.folder / "snapshots" / f"{insertion_name(round_)}.safetensors"
+    content = save({name: np.array(array.numpy(), order="C") for name, array in record.items()})
+    if path.exists() and path.read_bytes() != content and any(site.folder.glob("trials/*/*.npz")):
+        raise InputError(
+            f"{site.folder} cannot be resumed: your code gave another model after round {round_} than it did before, "
+            "so new trials would not match the saved ones. It reads data that has changed, or has randomness that "
+            "fedsemi cannot seed, such as os.urandom. Choose another --out."
+        )
+    write_atomically(path, content)

@@ -1,0 +1,1 @@
+"""Runs the built-in federation of fedsemi under `flwr run`."""

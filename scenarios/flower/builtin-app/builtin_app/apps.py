@@ -1,0 +1,6 @@
+"""Flower looks for an app's components within the app's own files."""
+
+from fedsemi.flower import apps
+
+server_app = apps.server_app
+client_app = apps.client_app
