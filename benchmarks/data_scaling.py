@@ -41,21 +41,25 @@ def write_table(path: Path, rows: int, clients: int) -> None:
 
 
 def whole_run(rows: int, clients: int) -> tuple[float, float]:
-    """CPU seconds and peak MiB."""
+    """CPU seconds and peak MiB, at best."""
     with tempfile.TemporaryDirectory() as folder:
         # In a process of its own too: a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, __file__, f"{folder}/table.csv", str(rows), str(clients)], check=True)
         Path(folder, "scenario.toml").write_text(SCENARIO)
-        process = subprocess.Popen(
-            [sys.executable, "-m", "fedsemi", "run", "scenario.toml"],
-            cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        _, process.returncode, usage = os.wait4(process.pid, 0)
+        return min(timed_run(folder, out) for out in "abc")
+
+
+def timed_run(folder: str, out: str) -> tuple[float, float]:
+    process = subprocess.Popen(
+        [sys.executable, "-m", "fedsemi", "run", "scenario.toml", "--out", out],
+        cwd=folder,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    _, process.returncode, usage = os.wait4(process.pid, 0)
     if process.returncode:
-        raise SystemExit(f"The run on {rows:,} rows failed.")
+        raise SystemExit(f"fedsemi run failed in {folder}.")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 

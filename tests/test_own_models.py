@@ -303,6 +303,17 @@ def test_a_weights_file_runs_no_code(scenario, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_resolved_scenario_with_the_datas_own_clients_runs_as_it_is(tmp_path):
+    overrides = {"audit.trials": 200, "training.rounds": 2, "compute.workers": 0}
+    first = fedsemi.run("own-data/hospitals", tmp_path / "a", overrides=overrides)
+    assert fedsemi.run(tmp_path / "a/scenario.toml", tmp_path / "b").rows == first.rows
+
+
+def test_a_huge_built_in_model_is_refused_unbuilt():
+    with pytest.raises(InputError, match=r"model\.hidden.*the limit is"):
+        fedsemi.check({"data": {"source": "digits"}, "model": {"kind": "mlp", "hidden": [10**6, 10**6]}})
+
+
 def test_edited_code_never_reuses_a_run_folder(scenario, tmp_path):
     fedsemi.run(scenario("plain"), tmp_path / "run")
     (tmp_path / "mine.py").write_text(CODE.replace("Tanh", "ReLU"))

@@ -136,7 +136,7 @@ def _pair(item: Any, origin: str) -> Any:
 def _named_example(item: Mapping[str, Any], data: Data, origin: str) -> tuple[Any, Any]:
     """A row of a Hugging Face data set, as flwr-datasets returns them."""
     label = data.label_column or "label"
-    others = [name for name in item if name not in (label, data.client_column, *data.drop_columns)]
+    others = [name for name in item if name not in (label, *data.drop_columns)]
     if label not in item or len(others) != 1:
         raise InputError(
             f"{origin} has rows with {', '.join(item)}. Name the label with data.label_column, and list all "

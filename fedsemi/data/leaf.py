@@ -71,7 +71,7 @@ def _users(path: Path) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
         where = f"{path}, user {user!r}"
         if not len(x) == len(y) == stated.get(user, len(y)):
             raise InputError(
-                f"{where} has {len(x)} x and {len(y)} y, and num_samples says {stated.get(user)}. Make them agree."
+                f"{where} has {len(x)} x and {len(y)} y, and num_samples says {stated.get(user)!r}. Make them agree."
             )
         if x:
             yield user, _samples(x, where), as_array(y, "labels", where)

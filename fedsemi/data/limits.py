@@ -1,5 +1,6 @@
 """The largest data that fedsemi takes. Each limit is checked before the memory is claimed."""
 
+from functools import cache
 from pathlib import Path
 
 from fedsemi.errors import InputError
@@ -24,6 +25,22 @@ def check_values(rows: int, width: int, origin: str | Path) -> None:
             f"{origin} has {rows:,} rows of {width:,} values, and the limit is {MAX_VALUES:,} values in all. "
             "Use fewer rows or features."
         )
+    check_memory(4 * rows * width, origin)
+
+
+def check_memory(needed: int, origin: str | Path) -> None:
+    if needed > (total := _machine_memory()):
+        raise InputError(
+            f"{origin} needs at least {needed / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{total / 2**30:,.1f}. Use a sample of its rows."
+        )
+
+
+@cache
+def _machine_memory() -> int:
+    import psutil  # Not at the top: scenario checks read the limits above.
+
+    return psutil.virtual_memory().total
 
 
 def check_file(path: Path) -> None:

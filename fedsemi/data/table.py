@@ -16,12 +16,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from fedsemi.data.limits import MAX_COLUMNS, check_file, check_values
+from fedsemi.data.limits import MAX_COLUMNS, check_file, check_memory, check_values
 from fedsemi.errors import InputError
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
+# Reading a text table takes at least this many times its size in memory.
+_LEAST_GROWTH = 3
 _NUMERAL = re.compile(r"[-+]?[\d.,]+")
 # Arrow leaves the quotes on a field that follows a space.
 _PADDING = ' \t\r\n\0"\u00a0\u202f\u3000'
@@ -110,6 +112,7 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_text(path: Path, wanted: Sequence[tuple[str, str]], header: bool) -> Table:
+    check_memory(_LEAST_GROWTH * path.stat().st_size, path)
     text = path.read_text(encoding="utf-8-sig")
     above, separator, names = _header(text, str(path), wanted if header else ())
     if len(names) > MAX_COLUMNS:
@@ -161,7 +164,7 @@ def _header(text: str, origin: str, wanted: Sequence[tuple[str, str]]) -> tuple[
     readings = [
         (number, separator, [name.strip(_PADDING) for name in fields])
         for number, line in enumerate(lines)
-        for separator in _SEPARATORS
+        for separator in [mark for mark in _SEPARATORS if mark in line] or ","
         for fields in csv.reader([line], delimiter=separator, skipinitialspace=True)
     ]
     if not any(any(names) for _, _, names in readings):
@@ -180,6 +183,9 @@ def _header(text: str, origin: str, wanted: Sequence[tuple[str, str]]) -> tuple[
     for name, key in wanted:
         if fold(name) not in map(fold, best[2]):
             raise _no_column(origin, name, key, best[2])
+    numbered = [str(number) for number in range(len(best[2]) + 1)]
+    if all(map(_NUMERAL.fullmatch, best[2])) and best[2] not in (numbered[:-1], numbered[1:]):
+        raise InputError(f"{origin}, row {best[0] + 1} holds numbers, not names. Set data.header = false.")
     # Rows above the header are skipped, so none of them may be data.
     for number, separator, names in readings:
         full = number < best[0] and separator == best[1] and len(names) == len(best[2])

@@ -33,7 +33,7 @@ class Classifier(nn.Module):
 
     def __init__(self, num_classes):
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(CHECKPOINT, add_pooling_layer=False).requires_grad_(False)
+        self.encoder = AutoModel.from_pretrained(CHECKPOINT).requires_grad_(False)
         for name, parameter in self.encoder.encoder.layer[-1].named_parameters():
             parameter.requires_grad_(name.endswith("bias"))
         self.head = nn.Linear(self.encoder.config.hidden_size, num_classes)

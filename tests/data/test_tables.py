@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsemi.data import limits
 from fedsemi.errors import InputError
 
 ROLES = {"label_column": "Outcome", "client_column": "site id"}
@@ -139,6 +140,17 @@ def test_dates_with_points_are_text(frame, read):
     assert "day (2)" in split.notes[-1]
 
 
+def test_a_header_may_be_longer_than_any_field(frame, read):
+    wide = pd.DataFrame(0, frame.index, [f"{index:x>1000}" for index in range(150)])
+    assert read(frame.join(wide).to_csv(index=False)).features.shape[1] == 155
+
+
+def test_a_table_too_large_for_the_machine_is_refused(frame, read, monkeypatch):
+    monkeypatch.setattr(limits, "_machine_memory", lambda: 10_000)
+    with pytest.raises(InputError, match=r"table\.csv needs at least"):
+        read(frame.to_csv(index=False))
+
+
 def test_text_columns_are_categories(frame, read):
     text = frame.assign(age=frame["age"] % 4).to_csv(index=False)
     assert read(text, text_columns=["age"]).features.shape[1] == read(text).features.shape[1] + 3
@@ -154,4 +166,6 @@ def test_purchase_100_needs_no_keys_and_other_bare_tables_one(tmp_path, load):
     np.savetxt(tmp_path / "bare.csv", table[:, :5], "%d", ",")
     with pytest.raises(InputError, match=r"data\.header = false"):
         load("bare.csv", clients=2)
+    with pytest.raises(InputError, match=r"row 1 holds numbers.*data\.header = false"):
+        load("bare.csv", clients=2, label_column="1")
     assert load("bare.csv", clients=2, header=False, label_column="5").classes == ("0", "1")
