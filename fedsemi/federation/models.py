@@ -62,7 +62,7 @@ class Model:
         """Views of `flat` by parameter name. Leading dimensions are kept."""
         parts = flat.split([shape.numel() for shape in self.shapes.values()], -1)
         return {
-            name: part.reshape(*flat.shape[:-1], *shape)
+            name: part.reshape(flat.shape[:-1] + shape)
             for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
         }
 
