@@ -51,7 +51,7 @@ class SystemStrategy(Strategy):
         # In the clients' order, so that the sum does not depend on who replies first.
         for content in sorted(contents, key=lambda content: float(content["metrics"]["client"])):  # type: ignore[arg-type]
             vector += from_record(content.array_records["arrays"], self.system.device)
-            tally += content["metrics"]["tally"]  # type: ignore[operator]
+            tally += content["metrics"]["tally"]  # type: ignore[arg-type]
         rng = self.system.rng("trunk server", self.state.round + 1)
         self.state = self.system.finish_round(self.state, Sums(vector, tally), rng)
         self.on_round(self.state)

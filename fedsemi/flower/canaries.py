@@ -28,8 +28,8 @@ _FINAL_PAIRS = 12
 class Choice:
     best: Measured
     tried: list[Measured]
-    unbounded: bool = False
-    """Whether the shift keeps growing with the update."""
+    unbounded: Measured | None = None
+    """A far larger update, if the shift keeps growing with it."""
 
 
 def choose(probes: Probes, scenario: Scenario) -> Choice:
@@ -68,7 +68,12 @@ def _partitions(probes: Probes, scenario: Scenario, hosts: list[int]) -> Choice:
     ]
     probes.settle(canaries[0])
     tried = [probes.measure(canary) for canary in canaries]
-    return Choice(_best(probes, tried), tried)
+    best = _best(probes, tried)
+    # The train function may do the clipping, unless an update shows that it does not.
+    if _norm(best.canary) <= 1.1 * scenario.privacy.clip_norm:
+        return Choice(best, tried)
+    large = _tried(probes, [_scaled(best.canary, _SCALES[-1])])
+    return Choice(best, tried, _unbounded(probes, *large) if large else None)
 
 
 def _updates(probes: Probes, scenario: Scenario, hosts: list[int]) -> Choice:
@@ -90,15 +95,27 @@ def _updates(probes: Probes, scenario: Scenario, hosts: list[int]) -> Choice:
     norm = _norm(spread.canary)
     tried = [spread, *_tried(probes, (canary(*shaped, norm) for shaped in _shapes(probes, signs)))]
     best = _best(probes, tried)
-    larger = _tried(probes, [canary(best.canary.shape, best.canary.update, norm * _FURTHER)])
-    if larger and larger[0].size > _FURTHER**0.5 * best.size > 0:
-        return Choice(larger[0], tried, unbounded=True)
+    if larger := _unbounded(probes, best):
+        return Choice(larger, tried, larger)
     # A median or a vote moves furthest when the others are evenly divided. A claim holds for any others.
     split = spread.canary.with_both(others="split", lure=spread.canary.update)
     rivals = [one for one in _tried(probes, [split]) if one.size > 1.25 * _margin(probes) * best.size]
-    if scenario.flower.malformed:
-        rivals += _tried(probes, _malformed(probes, spread.canary))
+    malformed = (one for kind, one in _malformed(probes, spread.canary) if kind in scenario.flower.malformed)
+    rivals += _tried(probes, malformed)
     return Choice(_best(probes, [best, *rivals]), tried)
+
+
+def _unbounded(probes: Probes, large: Measured) -> Measured | None:
+    larger = _tried(probes, [_scaled(large.canary, _FURTHER)])
+    return next((one for one in larger if one.size > _FURTHER**0.5 * large.size > 0), None)
+
+
+def _scaled(canary: Canary, factor: float) -> Canary:
+    present, absent = (
+        cast if cast.update is None else replace(cast, update=cast.update * factor)
+        for cast in (canary.present, canary.absent)
+    )
+    return Canary(present, absent, canary.shape)
 
 
 def _shapes(probes: Probes, signs: Vector) -> Iterator[tuple[str, Vector]]:
@@ -124,13 +141,13 @@ def _shapes(probes: Probes, signs: Vector) -> Iterator[tuple[str, Vector]]:
         yield "twins", vector
 
 
-def _malformed(probes: Probes, canary: Canary) -> Iterator[Canary]:
+def _malformed(probes: Probes, canary: Canary) -> Iterator[tuple[str, Canary]]:
     shapes = probes.layout.shapes
     for pair in islice((pair for pair in combinations(shapes, 2) if shapes[pair[0]] == shapes[pair[1]]), _MOST_TENSORS):
-        yield Canary(replace(canary.present, swapped=pair), canary.absent, "swapped")
+        yield "order", Canary(replace(canary.present, swapped=pair), canary.absent, "swapped")
     update = canary.update.copy()
     update[0] = np.nan
-    yield Canary(replace(canary.present, update=update), canary.absent, "nan")
+    yield "nan", Canary(replace(canary.present, update=update), canary.absent, "nan")
 
 
 def _tried(probes: Probes, canaries: Iterable[Canary]) -> list[Measured]:

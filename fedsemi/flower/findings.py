@@ -10,7 +10,7 @@ from fedsemi.errors import AuditError
 from fedsemi.flower.canaries import Choice
 from fedsemi.flower.horizon import Horizon
 from fedsemi.flower.noise import unit
-from fedsemi.flower.probes import Probes
+from fedsemi.flower.probes import Canary, Probes
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
 from fedsemi.result import Finding
@@ -72,14 +72,17 @@ class Diagnosis:
                 "clipping: arrays are paired with the model's by position, and averaged by name. Pair them by name."
             )
             return
-        if self.choice.unbounded:
-            passed = self._tensors(np.abs(best.shift) > 0.01 * np.abs(best.shift).max())
-            everywhere = np.abs(best.shift)[best.canary.update != 0].min() > 0.01 * np.abs(best.shift).max()
+        if large := self.choice.unbounded:
+            sent = large.canary.difference != 0
+            through = np.abs(large.shift / np.where(sent, large.canary.difference, np.inf))
+            passes = through > 0.01 * through.max()
+            missed = self._tensors(passes)
+            everywhere = missed == self._tensors(sent) and large.canary.shape.startswith(("spread", "partition"))
             yield (
                 "Updates are not clipped: the released model moves in proportion to the auditing client's, without "
                 "limit. Clip on the server, or give every client the clipping mod."
-                if everywhere and best.canary.shape == "spread"
-                else f"Clipping misses {passed}: there the released model moves in proportion to the auditing "
+                if everywhere
+                else f"Clipping misses {missed}: there the released model moves in proportion to the auditing "
                 "client's update, without limit. Scale every array. In NumPy, *= leaves a 0-d result as it was."
             )
             return
@@ -94,13 +97,13 @@ class Diagnosis:
                 "as in an average, so the trials contrive their updates that way. A median, a vote or a choice "
                 "among updates needs noise for the whole clip norm. Add that, or average."
             )
-        elif share > max(0.85 * replies, tolerance):
+        elif share > max(0.85 * replies, tolerance) and self._small_share < share / 2 and gain <= tolerance:
             named = True
             yield (
                 f"One client moves the model as far as all {replies:.0f} together, as when the average is clipped in "
                 "place of each update. Clip each update before averaging."
             )
-        elif share > tolerance:
+        elif share > tolerance and _near(self._small_share, share):
             named = True
             yield (
                 f"The auditing client carries {share:.1f} times an equal share of the average, but noise is sized for "
@@ -113,13 +116,13 @@ class Diagnosis:
                 f"The server's step multiplies a small average update by {gain:.1f}, and the noise is not scaled "
                 f"with it. {_AFTER_NOISE}"
             )
-        narrow = [one.size for one in self.choice.tried if one.canary.shape in ("spike", "one tensor") and one.size]
+        spike = max((one.size for one in self.choice.tried if one.canary.shape == "spike"), default=0.0)
         widest = max(one.size for one in self.choice.tried)
-        if narrow and widest > tolerance * max(narrow) and gain <= tolerance:
+        if widest > tolerance * spike > 0 and gain <= tolerance:
             named = True
             yield (
-                f"An update spread over the whole model gets through {widest / max(narrow):.1f} times as large as "
-                "one within a single array, as when arrays or coordinates are clipped or rescaled one by one. "
+                f"An update spread over the whole model gets through {widest / spike:.1f} times as large as "
+                "one in a single coordinate, as when arrays or coordinates are clipped or rescaled one by one. "
                 "Clip the norm of the whole update, and rescale only after the noise."
             )
         clip_norm, expected = self.scenario.privacy.clip_norm, self.scenario.training.clients_per_round
@@ -148,10 +151,11 @@ class Diagnosis:
                 "have no noise. Draw all of a round's noise from one generator, which is not reseeded in between.",
             )
         elif along < noise.typical / self.tolerance and noise.low[moved].mean() > 0.5:
+            quiet = noise.low & (noise.variance <= 2 * noise.variance[moved & noise.low].max())
             amount = "no noise" if along < 0.01 * noise.typical else f"{along / noise.typical:.2f} of the usual noise"
             yield Finding(
                 kind="noise",
-                message=f"{(moved & noise.low).sum():,} coordinates of {self._tensors(moved & noise.low)} are "
+                message=f"{quiet.sum():,} coordinates of {self._tensors(quiet)} are "
                 f"released with {amount}. Add the same noise to every coordinate that a client can change.",
             )
         elif not explained or self.scenario.training.clients_per_round > self.tolerance * self.probes.replies > 0:
@@ -198,9 +202,23 @@ class Diagnosis:
         """By how much the server multiplies an update that is too small to be clipped."""
         if not self.probes.paired:
             return 1.0
+        small = self._small.update
+        return self.probes.response(self._small.present) / float(np.linalg.norm(small)) if small.any() else 0.0
+
+    @cached_property
+    def _small_share(self) -> float:
+        """The auditing client's share over an equal one, where neither clipping nor rescaling bends it."""
+        probes = self.probes
+        if not probes.paired:
+            return self._signal * probes.replies / self._whole
+        shift = float(np.linalg.norm(probes.shift(self._small, _PAIRS)))
+        return shift * probes.replies / (self._gain * float(np.linalg.norm(self._small.update)))
+
+    @cached_property
+    def _small(self) -> Canary:
         canary = self.choice.best.canary
-        small = 0.02 * min(self.scenario.privacy.clip_norm, self._whole)
-        return self.probes.response(Cast(canary.present.host, unit(canary.update) * small)) / small if small else 0.0
+        norm, quiet = 0.02 * min(self.scenario.privacy.clip_norm, self._whole), Cast(canary.present.host, others="null")
+        return Canary(replace(quiet, update=unit(canary.update) * norm), quiet, "small")
 
     def _noise_covers(self, clients: float) -> float:
         """The norm of an update for which the noise would do, in an average of this many."""

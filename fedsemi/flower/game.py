@@ -90,10 +90,14 @@ class OwnCodeGame:
         bank = teller.bank()
         probes = Probes(Replay(teller.start, bank, self.weight), scenario.seed, reach)
         choice = choose(probes, scenario)
-        best, horizon, allowed = choice.best, look_ahead(probes, choice.best), self._allowed(probes)
+        best, horizon, allowed = (
+            choice.best,
+            look_ahead(probes, choice.best),
+            self._allowed(probes, choice.best.direction),
+        )
         findings: list[Finding] = []
         trusted = scenario.flower.strategy or scenario.flower.privacy_outside_train
-        if live := None if trusted else without_bank(probes, teller, best, best.mu * horizon.gain, allowed):
+        if live := None if trusted else without_bank(probes, teller, best, horizon.gain, allowed):
             self.say(
                 "Your train function is random, and the claim may rest on that, so every client trains in every "
                 "trial. If it adds no noise and does not clip, flower.privacy_outside_train = true is far faster."
@@ -119,7 +123,7 @@ class OwnCodeGame:
             return None
         return next(message.metadata.dst_node_id for kind, message in teller.sent.items() if trains(kind))
 
-    def _allowed(self, probes: Probes) -> float:
+    def _allowed(self, probes: Probes, direction: Vector) -> float:
         """By how many standard deviations of the noise the claim lets a seated client move a release."""
         claim = self.guarantee
         if claim is None:
@@ -129,26 +133,33 @@ class OwnCodeGame:
         rate = min(probes.replies / self.scenario.data.clients, 1.0) if claim.covers == "run" else 1.0
         epsilon, delta = claim.epsilon + math.log1p((1 / rate - 1) * -math.expm1(-claim.epsilon)), claim.delta / rate
         mu = optimize.brentq(lambda mu: Gaussian(mu).epsilon(min(delta, 0.5)) - epsilon, 1e-9, 2 * epsilon**0.5 + 10)
-        return max(float(mu), epsilon / 2**0.5 * probes.noise.heavy_tailed)
+        return max(float(mu), epsilon / 2**0.5 * probes.noise.heavy_tailed(direction))
 
     def _frozen(self, probes: Probes) -> bool:
         """Whether a step that no replay varies holds noise all the same. Momentum cannot explain a first step."""
         if not probes.noise.absent:
             return False
-        name = (self.scenario.seed, "frozen")
-        before, after = replace(probes.replay, start=self.trunk.starts[1]).run(_QUIET, 1, name).models
+
+        def first_models(start: Start, purpose: str) -> list[Vector]:
+            return replace(probes.replay, start=start).run(_QUIET, 1, (self.scenario.seed, purpose)).models
+
+        (before, after), (_, again) = (first_models(self.trunk.starts[1], purpose) for purpose in ("first", "again"))
         step = after - before
         # Weight decay moves the model along itself.
         if np.abs(step).max() <= 10 * probes.rounding or abs(cosine(step, before)) > 0.9:
             return False
-        two = probes.play(_QUIET, 0, min(2, self.scenario.training.rounds - probes.replay.start.round + 1)).steps
-        if len(two) == 2 and abs(cosine(*two)) < 0.5:
-            (other,) = replace(probes.replay, start=self.relaunch()).run(_QUIET, 1, name).steps
-            (redrawn,) = replace(probes.replay, start=self.trunk.starts[1]).run(_QUIET, 1, (*name, "again")).steps
-            if cosine(step, redrawn) > 0.99 and abs(cosine(step, other)) < 0.5:
-                raise InputError(
-                    "Your code derives each round's noise from a number that it draws as it starts. That may be "
-                    "sound, but replays cannot draw such noise afresh, and would refute it. Keep a generator (NumPy's, "
-                    "torch's or random.Random) in place of the number."
-                )
+        rounds = min(2, self.scenario.training.rounds - probes.replay.start.round + 1)
+        ones, others = (probes.play(_QUIET, stream, rounds).steps for stream in probes.streams[:2])
+        if rounds == 1 or abs(cosine(*ones)) > 0.5:
+            return True
+        drawn_earlier = abs(cosine(ones[1], others[1])) < 0.5
+        if not drawn_earlier and cosine(step, again - before) > 0.99:
+            before, after = first_models(self.relaunch(), "first")
+            drawn_earlier = abs(cosine(step, after - before)) < 0.5
+        if drawn_earlier:
+            raise InputError(
+                "Your code draws a round's noise, or the number that it derives from, before that round. That may be "
+                "sound, but replays cannot draw such noise afresh, and would refute it. Keep a generator (NumPy's, "
+                "torch's or random.Random), and draw from it within the round."
+            )
         return True

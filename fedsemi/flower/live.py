@@ -21,13 +21,15 @@ class Live:
     deviation: float
 
 
-def without_bank(probes: Probes, teller: Teller, best: Measured, signal: float, allowed: float) -> Live | None:
+def without_bank(probes: Probes, teller: Teller, best: Measured, gain: float, allowed: float) -> Live | None:
     """The canary for trials in which every client trains, or None where the bank cannot cause a refutation.
 
-    That is so if the claim holds with the bank, whose `signal` is then within what is `allowed`, or if replays
-    without it show a clear violation of the same size.
+    That is so if the noise of the mods and the strategy is enough for the claim, or if replays without the bank
+    show a clear violation of the same size. `gain` is what later rounds add to the signal.
     """
-    if probes.replay.bank.repeats or signal <= _WITHIN_CLAIM * allowed:
+    shift, outside = float(best.shift @ best.direction), probes.noise.along(best.direction)
+    enough = np.isfinite(best.mu) and shift * gain <= (_WITHIN_CLAIM if probes.paired else 0.6) * allowed * outside
+    if probes.replay.bank.repeats or enough:
         return None
     canary = best.canary.with_both(live=True)
     without, with_ = (
@@ -38,10 +40,9 @@ def without_bank(probes: Probes, teller: Teller, best: Measured, signal: float, 
         return Live(replace(best, canary=canary), 0.0) if np.isfinite(with_).all(1).any() else None
     banked = np.stack([probes.step(best.canary.absent, stream) for stream in probes.streams[:_PAIRS]])
     direction = best.direction
-    frozen_spread = float(best.shift @ direction) / best.mu
-    spread = np.hypot(frozen_spread, ((without - banked) @ direction).std(ddof=1))
+    spread = np.hypot(shift / best.mu, ((without - banked) @ direction).std(ddof=1))
     mu = float((with_ - without).mean(0) @ direction / spread)
-    if mu >= CERTAIN or (mu >= 0.95 * best.mu and mu * signal / best.mu >= 1.2 * allowed):
+    if mu >= CERTAIN or (mu >= 0.95 * best.mu and mu * gain >= 1.2 * allowed):
         return None
 
     def mean_update(partition: int | None) -> np.ndarray:
@@ -52,6 +53,6 @@ def without_bank(probes: Probes, teller: Teller, best: Measured, signal: float, 
     direction = unit(mean_update(canary.present.trainer) - mean_update(canary.absent.trainer))
     shifts = (with_ - without) @ direction
     # The lower end of what so few pairs can tell, since a finding rests on it.
-    shift = max(abs(shifts.mean()) - 2.5 * shifts.std(ddof=1) / len(shifts) ** 0.5, 0.0)
+    least = max(abs(shifts.mean()) - 2.5 * shifts.std(ddof=1) / len(shifts) ** 0.5, 0.0)
     deviation = max(float(without.var(0, ddof=1).mean() ** 0.5), probes.rounding)
-    return Live(Measured(canary, direction * shift, direction, shift / deviation), deviation)
+    return Live(Measured(canary, direction * least, direction, least / deviation), deviation)

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from fedsemi.flower.records import Layout, Vector
 
-_LOW_VARIANCE = 0.35
+# As shares of the typical variance. Chance puts no coordinate below the first, and one in a hundred below the last.
+_LOW_VARIANCES = (0.01, 0.12, 0.35)
 # Groups of coordinates share one variance unless they differ from it by this many standard errors.
 _STANDARD_ERRORS = 4.5
 _TWIN_NEIGHBOURS = 4
@@ -31,13 +32,12 @@ class Noise:
         draws, floor, half = steps - steps.mean(0), rounding**2, len(steps) // 2
         typical = max(float(draws.var(0, ddof=1).mean()), floor)
         # Coordinates are picked on one half of the replays, and measured on the other.
-        picked = draws[:half].var(0, ddof=1) < _LOW_VARIANCE * typical
+        tiers = np.digitize(draws[:half].var(0, ddof=1) / typical, _LOW_VARIANCES)
         measured = draws[half:].var(0, ddof=1)
         variance, low = np.full(layout.size, typical), np.zeros(layout.size, bool)
         for place in layout.places.values():
-            for group in (np.flatnonzero(part) + place.start for part in (picked[place], ~picked[place])):
-                if not len(group):
-                    continue
+            for tier in np.unique(tiers[place]):
+                group = np.flatnonzero(tiers[place] == tier) + place.start
                 own = max(float(measured[group].mean()), floor)
                 if abs(np.log(own / typical)) > _STANDARD_ERRORS * (2 / (len(group) * (half - 1))) ** 0.5 + 0.05:
                     variance[group], low[group] = own, own < typical
@@ -52,10 +52,9 @@ class Noise:
     def absent(self) -> bool:
         return self.typical**2 <= 2 * self.floor
 
-    @property
-    def heavy_tailed(self) -> bool:
-        """Laplace noise has a kurtosis of 6, and Gaussian noise of 3."""
-        return float(np.mean((self.draws**2 / self.variance) ** 2)) > 4.2
+    def heavy_tailed(self, direction: Vector) -> bool:
+        """Laplace noise has a kurtosis of 6, and Gaussian noise of 3. A sum over many coordinates is Gaussian."""
+        return np.abs(direction).max() > 0.5 and float(np.mean((self.draws**2 / self.variance) ** 2)) > 4.2
 
     def along(self, direction: Vector) -> float:
         """The standard deviation of a projection. The few draws overrule the variances only if far from them."""

@@ -5,6 +5,7 @@ randomness the real noise.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -81,16 +82,15 @@ class Probes:
             failed = not np.isfinite(self.play(_QUIET, 0).steps).all()
         except AuditError:
             failed = True
-        self.replay = replace(self.replay, nudged=failed)
+        self.replay = replace(self.replay, nudged=failed, evaluates=len(self.replay.bank.entries) > 1)
         stream = self.streams[0]
         absent, again, present = (
             self.play(cast, stream, rounds).steps
             for cast, rounds in ((canary.absent, self.reach), (canary.absent, 1), (canary.present, self.reach))
         )
         self.paired = np.array_equal(absent[0], again[0], equal_nan=True)
-        if self.reach > 1 and len(self.replay.bank.entries) > 1:
-            evaluated = self.play(canary.absent, stream, self.reach, evaluate=True).steps
-            self.replay = replace(self.replay, evaluates=not np.array_equal(evaluated, absent, equal_nan=True))
+        if self.replay.evaluates and self.paired:
+            self._skip_evaluation(canary.present, stream, present)
         sizes = np.linalg.norm(present - absent, axis=1)
         if self.paired and np.isfinite(sizes).all() and sizes[0] <= self.rounding * self.layout.size**0.5:
             self.lag = int(np.argmax(sizes >= sizes.max() / 2)) * bool(sizes.max() > 100 * sizes[0])
@@ -98,6 +98,13 @@ class Probes:
         if min(np.linalg.norm(first), np.linalg.norm(second)) > self.rounding * self.layout.size**0.5:
             # Code may draw more or less according to its input, which also keeps the noise from cancelling.
             self.paired &= cosine(first, second) > 0.5 or self.noise.absent
+
+    def _skip_evaluation(self, cast: Cast, stream: int, steps: Vector) -> None:
+        """Unless the models depend on it."""
+        skipping = replace(self.replay, evaluates=False)
+        with suppress(AuditError):
+            if np.array_equal(skipping.run(cast, self.reach, (*self._name, stream)).steps, steps, equal_nan=True):
+                self.replay = skipping
 
     @cached_property
     def rounding(self) -> float:

@@ -8,13 +8,15 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
 from numpy.typing import NDArray
 
 from fedsemi.errors import AuditError
 
 Vector = NDArray[Any]
 WEIGHT_KEY = "num-examples"
+_CONTAINERS = {RecordDict, ArrayRecord, ConfigRecord, MetricRecord, Array}
 
 
 @dataclass(frozen=True)
@@ -69,22 +71,24 @@ class Layout:
 
 def copied(content: RecordDict) -> RecordDict:
     """FedAvg puts one RecordDict in all its messages, and Flower's DP wrappers rewrite replies in place."""
-    copy = content.copy()
-    for key, record in content.items():
-        fresh: Any = record.copy()
-        for name, value in record.items():
-            if type(value) is Array:
-                # Its constructor takes twenty times as long.
-                fresh[name] = twin = object.__new__(Array)
-                vars(twin).update(vars(value))
-            elif type(value) is list:
-                fresh[name] = value.copy()
-        copy[key] = fresh
-    return copy
+    return _twin(content)
 
 
 def copied_message(message: Message) -> Message:
-    return Message(copied(message.content), metadata=message.metadata) if message.has_content() else message
+    return make_message(message.metadata, copied(message.content)) if message.has_content() else message
+
+
+def _twin(item: Any) -> Any:
+    """Flower's constructors check every value again, which would take most of fedsemi's time in a replay."""
+    if type(item) is list:
+        return item.copy()
+    if type(item) not in _CONTAINERS:
+        return item
+    twin = object.__new__(type(item))
+    twin.__dict__.update(item.__dict__)
+    if type(item) is not Array:
+        twin.__dict__["_data"] = {name: _twin(value) for name, value in item.items()}
+    return twin
 
 
 def same_arrays(first: ArrayRecord, second: ArrayRecord) -> bool:

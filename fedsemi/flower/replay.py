@@ -97,6 +97,7 @@ class _Replaying(Deployment):
         if audited and self.seat is None:
             self.seat = self._seat_among([m.metadata.dst_node_id for m in messages if trains(kind_of(m))])
         replies, others = [], 0
+        bare: ClientAppCallable
         for message in messages:
             kind, node = kind_of(message), message.metadata.dst_node_id
             if not self._bank.entries.get(kind):

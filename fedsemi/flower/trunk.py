@@ -13,7 +13,7 @@ from fedsemi.flower.checkpoint import Checkpoint, sort_slots
 from fedsemi.flower.clients import kind_of, trains
 from fedsemi.flower.deployment import Deployment, Population
 from fedsemi.flower.launch import Launch
-from fedsemi.flower.records import Layout, copied
+from fedsemi.flower.records import Layout, copied_message
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Watched(Deployment):
         kind = kind_of(message)
         if kind not in self.seen and self.function_for(kind):
             self.seen.add(kind)
-            self.latest[kind] = Message(copied(message.content), metadata=message.metadata)
+            self.latest[kind] = copied_message(message)
         return super().answer(message, context, bare)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ class OwnCodeSubject:
     scenario: Scenario
     inputs: Inputs | None
     """For fedsemi's clients. An app has its own."""
-    facts: dict[str, object]
+    facts: dict[str, Any]
 
     @cached_property
     def description(self) -> Description:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import located
@@ -38,8 +38,8 @@ class Flower(Table):
     weight: Count | None = None
     """The `num-examples` that the auditing client reports. By default the largest honest client's, or for a
     `natural` canary its partition's own."""
-    malformed: bool = False
-    """Lets the auditing client also send what no training gives: a NaN, or its arrays in another order."""
+    malformed: list[Literal["nan", "order"]] = []
+    """What else the auditing client may send, which no training gives: a NaN, or its arrays in another order."""
 
     @property
     def in_use(self) -> bool:
@@ -164,7 +164,7 @@ def _claim_problems(scenario: Scenario) -> Iterator[Problem]:
 
 def _game_problems(scenario: Scenario) -> Iterator[Problem]:
     audit, canary = scenario.audit, scenario.canary
-    limits = {
+    limits: dict[str, tuple[object, list[Any]]] = {
         "audit.game": (audit.game, ["replay"]),
         "audit.attacks": (audit.attacks, [["semi"]]),
         "audit.release_every": (audit.release_every, [1]),
