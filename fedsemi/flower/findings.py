@@ -131,7 +131,7 @@ class Diagnosis:
                 f"Updates of norm {passed:.3g} get through, but the noise is sized for privacy.clip_norm = "
                 f"{clip_norm:g}. Clip to that norm, or size the noise for the one in use."
             )
-        if expected > tolerance * replies and _near(self._noise_covers(expected), whole):
+        if self._short_cohort:
             yield (
                 f"Only {replies:.3g} clients reply, so each carries {expected / replies:.1f} times the share that the "
                 f"noise is sized for, that of one in {expected}. Divide the sum by the fixed number that the noise "
@@ -158,9 +158,7 @@ class Diagnosis:
                 message=f"{quiet.sum():,} coordinates of {self._tensors(quiet)} are "
                 f"released with {amount}. Add the same noise to every coordinate that a client can change.",
             )
-        elif not explained or self.scenario.training.clients_per_round > self.tolerance * self.probes.replies > 0:
-            if explained and self._noise_covers(self.probes.replies) * self.tolerance > self._whole:
-                return
+        elif not explained or self._short_cohort:
             yield little_noise(along, ratio)
 
     def _later_rounds(self, excess: float) -> Iterator[Finding]:
@@ -180,6 +178,12 @@ class Diagnosis:
         else:
             message = f"Later rounds repeat this round's noise, which can then be subtracted: {more}. Draw it afresh."
             yield Finding(kind="repeated-noise", message=message)
+
+    @cached_property
+    def _short_cohort(self) -> bool:
+        """Whether the noise would be right if as many clients replied as the scenario expects."""
+        expected = self.scenario.training.clients_per_round
+        return expected > self.tolerance * self.probes.replies and _near(self._noise_covers(expected), self._whole)
 
     @cached_property
     def _sides(self) -> int:

@@ -8,11 +8,15 @@ from fedsemi.flower.bank import Teller
 from fedsemi.flower.horizon import CERTAIN
 from fedsemi.flower.noise import unit
 from fedsemi.flower.probes import Measured, Probes
+from fedsemi.flower.records import Vector
+from fedsemi.flower.replay import Cast
 
 # So small an excess needs hundreds of thousands of trials to show.
 _WITHIN_CLAIM = 1.03
 _PAIRS = 16
-_DRAWS = 200
+_DRAWS = 40
+_MOST_BATCHES = 25
+_LEFT_OVER = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,23 @@ def without_bank(probes: Probes, teller: Teller, best: Measured, gain: float, al
     if mu >= CERTAIN or (mu >= 0.95 * best.mu and mu * gain >= 1.2 * allowed):
         return None
 
-    def mean_update(partition: int | None) -> np.ndarray:
-        entries = [] if partition is None else teller.ask(teller.kind, [partition] * _DRAWS, "mean")
-        updates = (teller.update(entry, probes.replay.bank.sends_weights) for entry in entries)
-        return sum(updates, np.zeros(probes.layout.size))
-
-    direction = unit(mean_update(canary.present.trainer) - mean_update(canary.absent.trainer))
+    direction = unit(_mean_update(probes, teller, canary.present) - _mean_update(probes, teller, canary.absent))
     shifts = (with_ - without) @ direction
     # The lower end of what so few pairs can tell, since a finding rests on it.
     least = max(abs(shifts.mean()) - 2.5 * shifts.std(ddof=1) / len(shifts) ** 0.5, 0.0)
     deviation = max(float(without.var(0, ddof=1).mean() ** 0.5), probes.rounding)
     return Live(Measured(canary, direction * least, direction, least / deviation), deviation)
+
+
+def _mean_update(probes: Probes, teller: Teller, cast: Cast) -> Vector:
+    """Averaged until the train function's own noise is a small part of it."""
+    total = np.zeros(probes.layout.size)
+    if cast.trainer is None:
+        return total
+    for batch in range(1, _MOST_BATCHES + 1):
+        entries = teller.ask(teller.kind, [cast.trainer] * _DRAWS, f"mean {batch}")
+        updates = np.stack([teller.update(entry, probes.replay.bank.sends_weights) for entry in entries])
+        total += updates.mean(0)
+        if batch * updates.var(0).sum() / _DRAWS < _LEFT_OVER * (total @ total):
+            break
+    return total / batch

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedsemi.flower.records import Layout, Vector
 
-# As shares of the typical variance. Chance puts no coordinate below the first, and one in a hundred below the last.
+# As shares of a tensor's variance. Chance puts no coordinate below the first, and one in a hundred below the last.
 _LOW_VARIANCES = (0.01, 0.12, 0.35)
 # Groups of coordinates share one variance unless they differ from it by this many standard errors.
 _STANDARD_ERRORS = 4.5
@@ -25,23 +25,26 @@ class Noise:
     """Coordinates with clearly less noise than the rest."""
     floor: float
     """The variance of rounding."""
-    mean: Vector
 
     @classmethod
     def of(cls, steps: Vector, layout: Layout, rounding: float) -> "Noise":
         draws, floor, half = steps - steps.mean(0), rounding**2, len(steps) // 2
-        typical = max(float(draws.var(0, ddof=1).mean()), floor)
+        overall = draws.var(0, ddof=1)
+        typical = max(float(overall.mean()), floor)
         # Coordinates are picked on one half of the replays, and measured on the other.
-        tiers = np.digitize(draws[:half].var(0, ddof=1) / typical, _LOW_VARIANCES)
-        measured = draws[half:].var(0, ddof=1)
-        variance, low = np.full(layout.size, typical), np.zeros(layout.size, bool)
-        for place in layout.places.values():
-            for tier in np.unique(tiers[place]):
-                group = np.flatnonzero(tiers[place] == tier) + place.start
-                own = max(float(measured[group].mean()), floor)
-                if abs(np.log(own / typical)) > _STANDARD_ERRORS * (2 / (len(group) * (half - 1))) ** 0.5 + 0.05:
-                    variance[group], low[group] = own, own < typical
-        return cls(draws, variance, low, floor, steps.mean(0))
+        picked, measured = draws[:half].var(0, ddof=1), draws[half:].var(0, ddof=1)
+
+        def pooled(variances: Vector, replays: int, usual: float) -> float:
+            own, error = max(float(variances.mean()), floor), (2 / (len(variances) * (replays - 1))) ** 0.5
+            return own if abs(np.log(own / usual)) > _STANDARD_ERRORS * error + 0.05 else usual
+
+        variance = np.empty(layout.size)
+        for place in (place for place in layout.places.values() if place.stop > place.start):
+            of_tensor = pooled(overall[place], len(steps), typical)
+            tiers = np.digitize(picked[place] / of_tensor, _LOW_VARIANCES)
+            for tier in np.unique(tiers):
+                variance[place][tiers == tier] = pooled(measured[place][tiers == tier], half, of_tensor)
+        return cls(draws, variance, variance < 0.9 * typical, floor)
 
     @property
     def typical(self) -> float:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsemi.errors import AuditError
+from fedsemi.errors import AuditError, InputError
 from fedsemi.flower.noise import Noise, cosine, unit, whitened
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast, Played, Replay
@@ -98,6 +98,18 @@ class Probes:
         if min(np.linalg.norm(first), np.linalg.norm(second)) > self.rounding * self.layout.size**0.5:
             # Code may draw more or less according to its input, which also keeps the noise from cancelling.
             self.paired &= cosine(first, second) > 0.5 or self.noise.absent
+        if self.replay.nudged and self.paired and canary.absent.update is None:
+            self._refuse_without_null(canary, float(np.linalg.norm(first)))
+
+    def _refuse_without_null(self, canary: Canary, signal: float) -> None:
+        """Code that scales every update up to the clip norm turns the nudge into a whole update."""
+        slight = np.full(self.layout.size, -self.rounding)
+        shift = self._paired_shift(replace(canary, present=replace(canary.absent, update=slight)), self.streams[0])
+        if np.linalg.norm(shift) > max(0.2 * signal, 1000 * float(np.linalg.norm(slight))):
+            raise InputError(
+                "privacy.neighbours: your code fails on an update of zero and magnifies the smallest other, so the "
+                'auditing client has no way to be absent. Let it accept a zero update, or use "replace".'
+            )
 
     def _skip_evaluation(self, cast: Cast, stream: int, steps: Vector) -> None:
         """Unless the models depend on it."""

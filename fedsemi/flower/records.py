@@ -69,17 +69,15 @@ class Layout:
             record[name] = Array.from_numpy_ndarray(values.astype(record[name].dtype))
 
 
-def copied(content: RecordDict) -> RecordDict:
-    """FedAvg puts one RecordDict in all its messages, and Flower's DP wrappers rewrite replies in place."""
-    return _twin(content)
-
-
 def copied_message(message: Message) -> Message:
     return make_message(message.metadata, copied(message.content)) if message.has_content() else message
 
 
-def _twin(item: Any) -> Any:
-    """Flower's constructors check every value again, which would take most of fedsemi's time in a replay."""
+def copied(item: Any) -> Any:
+    """FedAvg puts one RecordDict in all its messages, and Flower's DP wrappers rewrite replies in place.
+
+    Flower's constructors check every value again, which would take most of fedsemi's time in a replay.
+    """
     if type(item) is list:
         return item.copy()
     if type(item) not in _CONTAINERS:
@@ -87,7 +85,7 @@ def _twin(item: Any) -> Any:
     twin = object.__new__(type(item))
     twin.__dict__.update(item.__dict__)
     if type(item) is not Array:
-        twin.__dict__["_data"] = {name: _twin(value) for name, value in item.items()}
+        twin.__dict__["_data"] = {name: copied(value) for name, value in item.items()}
     return twin
 
 

@@ -69,7 +69,7 @@ class Replay:
         grid = _Replaying(self, cast, name)
         program = start.checkpoint.restored(grid, name)
         streams.reseed(name)
-        models, outcomes = [start.layout.flat(program.arrays)], []
+        models, outcomes = [grid.decoded(program.arrays)], []
         for later in range(rounds):
             between = self.evaluates and later < rounds - 1
             outcomes.append(grid.play(program, start.round + later, evaluate or between))
@@ -195,9 +195,11 @@ class _Replaying(Deployment):
 
     def _origin(self, message: Message) -> Vector:
         """What a reply holds if the update is null."""
-        record = self._layout.model_in(message.content) if self._bank.sends_weights else ArrayRecord()
+        return self.decoded(self._layout.model_in(message.content) if self._bank.sends_weights else ArrayRecord())
+
+    def decoded(self, record: ArrayRecord) -> Vector:
         if self._decoded.vector is None or not same_arrays(record, self._decoded.record):
-            self._decoded = _Decoded(record.copy(), self._layout.flat(record))
+            self._decoded = _Decoded(copied(record), self._layout.flat(record))
         assert self._decoded.vector is not None
         return self._decoded.vector
 

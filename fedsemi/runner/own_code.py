@@ -131,12 +131,12 @@ class OwnCodeSubject:
                 "Where replays reuse honest training, the rounds after the canary's reuse its round's updates. "
                 "Mods, sampling, aggregation and noise always run afresh."
             )
-        # The default of `sampling` follows the mechanism.
         unused = ["training.sampling"] * (scenario.training.sampling != "poisson")
         if scenario.flower.app:
             tables = {name: changed_keys(getattr(scenario, name)) for name in ("data", "model", "training")}
             keys = {f"{name}.{key}" for name, changed in tables.items() for key in changed} - _READ_BY_APPS
             unused = sorted(keys - ({"training.local_epochs"} if scenario.training.local_epochs == 1 else set()))
+        unused += ["privacy.min_survivors"] * (scenario.privacy.min_survivors is not None)
         if unused:
             yield f"Your code decides what {', '.join(unused)} would. The scenario's values have no effect."
 

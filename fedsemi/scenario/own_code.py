@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -27,7 +28,8 @@ class Flower(Table):
     strategy: str | None = None
     """`module:function` that takes no arguments and returns a Strategy. It runs with fedsemi's clients."""
     app: str | None = None
-    """A folder with a Flower app's `pyproject.toml`. It runs on `data.clients` nodes, by default 10."""
+    """A folder with a Flower app's `pyproject.toml`. It runs on `data.clients` nodes: by default the
+    `num-supernodes` that this file gives, or else 10."""
     mods: list[str] = []
     """With `strategy`: mods around the clients' training, as `module:name`, the outermost first."""
     run_config: dict[str, Any] = {}
@@ -51,20 +53,24 @@ class App(NamedTuple):
     server: str
     client: str
     config: dict[str, Any]
+    nodes: int
 
 
 def read_app(scenario: Scenario) -> App:
     folder = located(scenario.flower.app or "", scenario.base_folder)
     path = folder / "pyproject.toml"
     try:
-        app = tomllib.loads(path.read_text(encoding="utf-8"))["tool"]["flwr"]["app"]
-        components = app["components"]
-        return App(folder, str(components["serverapp"]), str(components["clientapp"]), dict(app.get("config", {})))
+        settings = tomllib.loads(path.read_text(encoding="utf-8"))["tool"]["flwr"]
+        server, client = (str(settings["app"]["components"][name]) for name in ("serverapp", "clientapp"))
+        federations = dict(_leaves(settings.get("federations", {})))
+        nodes = federations.get(f"{federations.get('default')}.options.num-supernodes")
+        config = dict(settings["app"].get("config", {}))
+        return App(folder, server, client, config, nodes if type(nodes) is int and nodes > 0 else _APP_NODES)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name the folder that holds the app's.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} needs serverapp and clientapp under [tool.flwr.app.components].") from None
 
 
@@ -75,7 +81,8 @@ def own_code_defaults(scenario: Scenario) -> Scenario:
     round_ = max(min(10, scenario.training.rounds - LOOK_AHEAD), 1)
     tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds=[round_])}
     if flower.app:
-        tables["data"] = scenario.data.with_defaults(clients=_APP_NODES)
+        with suppress(InputError):  # The checks report it.
+            tables["data"] = scenario.data.with_defaults(clients=read_app(scenario).nodes)
         tables["canary"] = scenario.canary.with_defaults(kind="update" if flower.privacy_outside_train else "natural")
     return scenario.model_copy(update=tables)
 

@@ -218,6 +218,11 @@ class ClipsCoordinates(Sound):
         return sum(np.clip(update, -C, C) for update in updates)
 
 
+class Normalises(Sound):
+    def total(self, updates):
+        return sum(update * (C / float(np.linalg.norm(update))) for update in updates)
+
+
 class OneRoundLate(Sound):
     waiting = 0.0
 

@@ -116,3 +116,10 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(key, value):
 def test_settings_that_an_app_decides_for_itself_are_pointed_out():
     assert not any("no effect" in note for note in fedsemi.check("flower/app").notes)
     assert "training.batch_size" in fedsemi.check("flower/app", overrides={"training.batch_size": 7}).notes[-1]
+
+
+def test_an_app_runs_on_as_many_nodes_as_its_default_federation_has(app):
+    scenario, edit = app
+    federation = '[tool.flwr.federations]\ndefault = "local"\nlocal.options.num-supernodes = 7\n[tool.flwr.app]'
+    edit("../pyproject.toml", "[tool.flwr.app]", federation)
+    assert fedsemi.check(scenario).facts["clients"] == 7

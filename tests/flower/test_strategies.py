@@ -84,6 +84,7 @@ def test_a_claim_on_the_run_keeps_the_benefit_of_sampling(run_strategy):
         ("counted", {}, InputError, "not a flwr.serverapp.strategy.Strategy"),
         ("SecretSeed", {}, InputError, "before that round"),
         ("DrawsAhead", {"training.rounds": 3, "audit.rounds": [2]}, InputError, "before that round"),
+        ("Normalises", {}, InputError, "no way to be absent"),
         ("waits", {}, InputError, "waits for more nodes than the 10"),
         ("Sound", {"flower.mods": ["programs:counted"]}, InputError, "is not a mod"),
     ],
