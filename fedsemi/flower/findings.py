@@ -55,7 +55,9 @@ class Diagnosis:
             yield from (Finding(kind="sensitivity", message=cause) for cause in causes)
             if not self.probes.noise.absent:
                 yield from self._noise(explained=bool(causes))
-        yield from self._later_rounds(excess)
+        # What escapes clipping upsets later rounds too, and is the cause.
+        if not (self.choice.unbounded or self.choice.best.canary.present.swapped):
+            yield from self._later_rounds(excess)
 
     def _sensitivity(self) -> Iterator[str]:
         best, replies, tolerance = self.choice.best, self.probes.replies, self.tolerance
@@ -176,7 +178,10 @@ class Diagnosis:
             message = f"The server carries updates over from before the noise, as momentum does: {more}. {_AFTER_NOISE}"
             yield Finding(kind="carry-over", message=message)
         else:
-            message = f"Later rounds repeat this round's noise, which can then be subtracted: {more}. Draw it afresh."
+            message = (
+                f"Later rounds repeat this round's noise, which can then be subtracted: {more}. Draw it afresh, and "
+                "keep no model from before the noise."
+            )
             yield Finding(kind="repeated-noise", message=message)
 
     @cached_property

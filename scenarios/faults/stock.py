@@ -91,8 +91,9 @@ def with_metrics():
 
 
 def adaptive():
+    """Every update is clipped, so the norm shrinks before the noise is sized by it."""
     return DifferentialPrivacyServerSideAdaptiveClipping(
-        EqualWeights(**cohort()), 1.0, COHORT, initial_clipping_norm=CLIP_NORM, clipped_count_stddev=2.0
+        EqualWeights(**cohort()), 1.0, COHORT, initial_clipping_norm=0.02, clipped_count_stddev=2.0
     )
 
 

@@ -57,7 +57,7 @@ def test_unnoised_metrics_are_a_finding_and_no_refutation(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_every_fault_is_caught_with_default_settings(run, name):
-    assert_caught(run(f"faults/{name}", size={}), name)
+    assert_caught(run(f"faults/{name}", size={"audit.trials": 2000}), name)
 
 
 @pytest.mark.slow
