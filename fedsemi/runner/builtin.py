@@ -35,11 +35,11 @@ class BuiltinSubject:
 
     @cached_property
     def mechanism(self) -> Mechanism:
-        return build_mechanism(self.scenario, self.inputs.split.clients.sizes)
+        return build_mechanism(self.scenario, self.inputs.raw_split.clients.sizes)
 
     @cached_property
     def description(self) -> Description:
-        memory = checked_memory(self.scenario, self.inputs.split.features.nbytes, self.inputs.model.size)
+        memory = checked_memory(self.scenario, self.inputs.fixed_bytes, self.inputs.model.size)
         mechanism = self.mechanism
         noise = None if self.scenario.privacy.mechanism == "none" else mechanism.noise_multiplier
         return Description(
@@ -86,6 +86,7 @@ class BuiltinSubject:
 
     def _notes(self) -> Iterator[str]:
         scenario = self.scenario
+        yield from self.inputs.raw_split.notes
         spans = scenario.audit.horizon not in (1, "auto") or scenario.audit.release_every > 1
         if scenario.audit.game == "replay" and (spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled):
             yield "In every replayed round, the clients' updates are those made from the trunk's model of that round."

@@ -41,6 +41,11 @@ class Inputs:
         return replace(self.raw_split, features=self.computed[key])
 
     @property
+    def fixed_bytes(self) -> int:
+        """The memory of the data and of frozen parameters."""
+        return self.raw_split.features.nbytes + 4 * self.assembly.frozen_parameters
+
+    @property
     def fingerprints(self) -> dict[str, str]:
         """A run folder is refused if one of these differs. The names appear in that message."""
         return {"data": self.raw_split.fingerprint, "model": self.model.fingerprint}
@@ -60,8 +65,6 @@ class Inputs:
         }
         if frozen := self.assembly.frozen_parameters:
             facts["frozen_parameters"] = frozen
-        if split.notes:
-            facts["understood"] = "\n".join(split.notes)
         return facts
 
 

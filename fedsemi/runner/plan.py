@@ -26,7 +26,7 @@ def subject_of(scenario: Scenario, origin: str, cache: InputCache) -> Subject:
 def with_inputs(scenario: Scenario, origin: str, cache: InputCache) -> tuple[Scenario, Inputs]:
     """The data and model, and the scenario resolved with the population that the data has."""
     inputs = cache.load(resolve(scenario))
-    return resolved_for(scenario, origin, len(inputs.split.clients) if inputs.split.natural else None), inputs
+    return resolved_for(scenario, origin, len(inputs.raw_split.clients) if inputs.raw_split.natural else None), inputs
 
 
 def resolved_for(scenario: Scenario, origin: str, clients: int | None) -> Scenario:

@@ -52,9 +52,7 @@ def _rounds(scenario: Scenario) -> Iterator[Problem]:
             ("training.rounds",),
         )
     if scenario.sampled and audit.rounds != "all":
-        yield Problem(
-            "audit.rounds", 'a "sampled" client is eligible in every round. Remove this key, or use "all".'
-        )
+        yield Problem("audit.rounds", 'a "sampled" client is eligible in every round. Remove this key, or use "all".')
     elif audit.rounds == "uniform" and audit.game == "replay":
         yield Problem("audit.rounds", '"uniform" needs whole runs. Set audit.game = "full".', ("audit.game",))
 
@@ -82,7 +80,7 @@ def _statistics(scenario: Scenario) -> Iterator[Problem]:
 def _cohort(scenario: Scenario) -> Iterator[Problem]:
     cohort, data = scenario.training.clients_per_round, scenario.data
     # A natural partition's population is known once the data is read, and is checked then.
-    if cohort > data.clients and (data.partition != "natural" or data.states("clients")):
+    if cohort > data.clients and (data.partition not in ("natural", "auto") or data.states("clients")):
         yield Problem(
             "training.clients_per_round",
             f"a cohort of {cohort} is larger than the population, data.clients = {data.clients}. "
@@ -140,9 +138,7 @@ def _attacks(scenario: Scenario) -> Iterator[Problem]:
 
 
 def _units_in_a_step(scenario: Scenario) -> int:
-    return scenario.training.clients_per_round * (
-        scenario.training.batch_size if scenario.record_level else 1
-    )
+    return scenario.training.clients_per_round * (scenario.training.batch_size if scenario.record_level else 1)
 
 
 def _one_run(scenario: Scenario) -> Iterator[Problem]:
@@ -181,8 +177,6 @@ def _mean_game(scenario: Scenario) -> Iterator[Problem]:
     if scenario.sampled:
         yield Problem("canary.participation", 'the mean game inserts its target "once".')
     if audit.release_every != 1:
-        yield Problem(
-            "audit.release_every", 'the mean game releases every mean; "final" sees the last alone.'
-        )
+        yield Problem("audit.release_every", 'the mean game releases every mean; "final" sees the last alone.')
     if scenario.flower.in_use:
         yield Problem("audit.game", "the mean game runs no Flower code. Remove [flower].")

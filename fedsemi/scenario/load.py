@@ -21,6 +21,11 @@ from fedsemi.scenario.table import Problem, Table
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 _MAX_FILE_BYTES = 1 << 20
+_TOML_HINTS = {
+    "\\": "Write Windows paths with / or in 'single quotes'.",
+    "\N{NO-BREAK SPACE}": "Replace the file's no-break spaces with plain ones.",
+    "\N{LEFT DOUBLE QUOTATION MARK}": 'Replace curly quotes with straight ones (").',
+}
 
 
 @dataclass(frozen=True)
@@ -119,12 +124,15 @@ def read_draft(source: ScenarioLike) -> Draft:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than 1 MiB, so it is no scenario file.")
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise InputError(f"{path} is empty. `fedsemi init quickstart` gives a scenario to start from.")
+        values = tomllib.loads(text)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = " Write Windows paths with / or in 'single quotes'." if "\\" in path.read_text("utf-8") else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        hints = "".join(f" {hint}" for mark, hint in _TOML_HINTS.items() if mark in text)
+        raise InputError(f"{path} is not valid TOML: {error}.{hints}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     return Draft(values, path.stem, str(source), path.parent).tidied()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedsemi.stats.curves import Floats
+from fedsemi.stats import Floats
 from fedsemi.stats.roc import auc
 
 Score = Callable[[Floats], Floats]
