@@ -31,7 +31,7 @@ def opacus_epoch(model: nn.Module, mode: str, rows: int, batch: int, rate: float
     """A function that trains one private epoch. The engine is set up once, and no DataLoader slows it down."""
     from opacus import PrivacyEngine
 
-    loader = torch.utils.data.DataLoader(range(rows), batch_size=batch)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(rows)), batch_size=batch)
     parts = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=rate),

@@ -63,9 +63,7 @@ class AuditingClient:
         table = anchor
         if table is None:
             if canary.vector is None and len(state.parameters) > 1:
-                return Updates.packed(
-                    canary.units(system, state.parameters[seat.replied[:, 0]]), seat.replied, rows
-                )
+                return Updates.packed(canary.units(system, state.parameters[seat.replied[:, 0]]), seat.replied, rows)
             table = canary.units(system, state.parameters)
         return Updates.of(table if present else -table, torch.zeros_like(rows), seat.replied, rows)
 
@@ -75,6 +73,4 @@ class AuditingClient:
         assert self.canary.data is not None
         if present:
             return ExtraRecord(self.canary.data.features, self.canary.data.labels)
-        return ExtraRecord(
-            *self.system.clients.gather(self.stand_ins[rng.integers(len(self.stand_ins), trials)])
-        )
+        return ExtraRecord(*self.system.clients.gather(self.stand_ins[rng.integers(len(self.stand_ins), trials)]))

@@ -43,9 +43,7 @@ class Reference:
         """The honest sum's covariance over `law.spread`."""
         law = self.law
         spectrum = self.covariance.shrunk(self.samples).above(_NEGLIGIBLE * law.noise / law.spread)
-        return (
-            spectrum.plus(self.mean * (law.mean_spread / law.spread) ** 0.5) if law.mean_spread else spectrum
-        )
+        return spectrum.plus(self.mean * (law.mean_spread / law.spread) ** 0.5) if law.mean_spread else spectrum
 
     def pair(self, rounds: int = 1, noise_draws: int = 1, stand_in: bool = False) -> GaussianPair:
         """For the sum over `rounds` rounds. With `stand_in`, an honest unit takes the absent canary's place."""

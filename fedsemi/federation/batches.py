@@ -10,6 +10,8 @@ from torch import Tensor
 from fedsemi.data.partition import Partition
 from fedsemi.federation.rng import Rng
 
+_STEPS_AT_ONCE = 32
+
 
 @dataclass(frozen=True)
 class Shards:
@@ -44,8 +46,9 @@ class Shards:
         return len(self.offsets) - 1
 
     def gather(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.features.index_select(0, rows.reshape(-1))
-        return features.view(*rows.shape, *features.shape[1:]), self.labels[rows]
+        flat = rows.reshape(-1)
+        features = self.features.index_select(0, flat)
+        return features.view(*rows.shape, *features.shape[1:]), self.labels.index_select(0, flat).view_as(rows)
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,7 @@ class ExtraRecord:
         return ExtraRecord(self.features[members], self.labels[members])
 
 
-def shuffled_batches(
-    shards: Shards, clients: Tensor, size: int, steps: int, rng: Rng | None
-) -> Iterator[Batch]:
+def shuffled_batches(shards: Shards, clients: Tensor, size: int, steps: int, rng: Rng | None) -> Iterator[Batch]:
     """Reshuffled passes, or the stored order without `rng`. The clients need equally many batches a pass."""
     sizes, starts = shards.sizes[clients, None], shards.offsets[clients, None]
     order = torch.arange(int(sizes.max()), device=clients.device)
@@ -98,9 +99,17 @@ def poisson_batches(
     sizes, starts = shards.sizes[clients], shards.offsets[clients, None]
     divisor = sizes.clamp(max=size)
     rates = divisor.double() / sizes
-    for _ in range(steps):
-        places, mask = rng.poisson_subsets(sizes, rates)
-        rows = shards.rows[starts + places]
+
+    def samples() -> Iterator[tuple[Tensor, Tensor]]:
+        for first in range(0, steps, _STEPS_AT_ONCE):
+            count = min(_STEPS_AT_ONCE, steps - first)
+            drawn = rng.poisson_subsets(sizes.repeat(count), rates.repeat(count))
+            places, masks = (part.view(count, len(clients), -1) for part in drawn)
+            widths = masks.sum(2).amax(1).clamp_(min=1).tolist()
+            for rows, mask, width in zip(shards.rows[starts + places], masks, widths, strict=True):
+                yield rows[:, :width], mask[:, :width]
+
+    for rows, mask in samples():
         if extra is None:
             yield Batch(*shards.gather(rows), mask, divisor)
             continue

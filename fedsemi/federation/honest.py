@@ -31,9 +31,7 @@ class FreshTraining:
 
     def updates(self, state: State, cohort: Cohort, rng: Rng, extra: ExtraRecord | None = None) -> Updates:
         shards, trials = self.system.clients, cohort.replied.nonzero()[:, 0]
-        table = self.system.local.updates(
-            state.parameters, shards, cohort.clients[cohort.replied], rng, trials, extra
-        )
+        table = self.system.local.updates(state.parameters, shards, cohort.clients[cohort.replied], rng, trials, extra)
         return Updates.packed(table, cohort.replied, shards.sizes[cohort.clients])
 
 

@@ -1,6 +1,6 @@
 """Many clients at once as batched matrix products, for linear layers with ReLUs between them.
 
-Activations are laid out as clients × features × rows, in which narrow products run fastest.
+Activations are indexed as clients × features × rows.
 """
 
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ from fedsemi.federation.trainer import StepPrivacy, clip_factors
 
 # A group's batches and parameters should stay in a CPU's cache, and should fill a GPU.
 _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
+_WIDE = 64
 
 
 @dataclass(frozen=True)
@@ -46,50 +47,64 @@ class StackTrainer:
         privacy: StepPrivacy | None,
         rng: Rng | None,
     ) -> Tensor:
-        tensors = [
-            part.clone(memory_format=torch.contiguous_format) for part in self.model.named(start).values()
-        ]
-        weights, biases = tensors[::2], tensors[1::2]
-        for batch in batches:
-            inputs = _forward(weights, biases, batch.features.reshape(*batch.mask.shape, -1).mT)
-            errors = [self._output_error(inputs.pop(), batch.labels)]
-            for weight, activation in zip(weights[:0:-1], inputs[:0:-1], strict=True):
-                errors.insert(0, torch.bmm(weight.mT, errors[0]).mul_(activation.sign()))
-            steps = -rate / batch.divisor[:, None]
-            shares = batch.mask * steps
-            if privacy:
-                assert rng is not None
-                shares *= clip_factors(_gradient_norms(inputs, errors), privacy.clip_norm)
-                additions = self.model.named(
-                    _noise_and_planted(batch, privacy, self.model.size, rng)
-                ).values()
-                for tensor, addition in zip(tensors, additions, strict=True):
-                    tensor.view(len(steps), -1).addcmul_(addition.view(len(steps), -1), steps)
-            for weight, bias, activation, error in zip(weights, biases, inputs, errors, strict=True):
-                error *= shares[:, None]
-                weight.baddbmm_(error, activation.mT)
-                bias += error.sum(2)
-        return torch.cat([tensor.view(len(start), -1) for tensor in tensors], 1)
+        # For one client a step is mostly the overhead of its calls, which inference mode cuts.
+        with torch.inference_mode():
+            tensors = [part.clone(memory_format=torch.contiguous_format) for part in self._tensors(start)]
+            for batch in batches:
+                self._step(tensors, batch, rate, privacy, rng)
+        return torch.cat([tensor.flatten(1) for tensor in tensors], 1)
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
-        tensors = list(self.model.named(parameters).values())
+        tensors = self._tensors(parameters)
         rows = features.reshape(len(features), -1).T.expand(len(parameters), -1, -1)
         return _forward(tensors[::2], tensors[1::2], rows)[-1].mT
+
+    def _tensors(self, flat: Tensor) -> list[Tensor]:
+        """Weights and biases in turn, the biases as columns."""
+        return [torch.atleast_3d(part) for part in self.model.named(flat).values()]
+
+    def _step(
+        self, tensors: list[Tensor], batch: Batch, rate: float, privacy: StepPrivacy | None, rng: Rng | None
+    ) -> None:
+        weights, biases = tensors[::2], tensors[1::2]
+        inputs = _forward(weights, biases, batch.features.reshape(*batch.mask.shape, -1).mT)
+        errors = [self._output_error(inputs.pop(), batch.labels.unsqueeze(1))]
+        for weight, activation in zip(weights[:0:-1], inputs[:0:-1], strict=True):
+            errors.insert(0, _product(weight.mT, errors[0]).mul_(activation.sign()))
+        divisor = batch.divisor.view(-1, 1, 1)
+        shares = batch.mask.unsqueeze(1) / divisor
+        if privacy:
+            assert rng is not None
+            shares *= clip_factors(_gradient_norms(inputs, errors), privacy.clip_norm).unsqueeze(1)
+            noise_step = -rate * privacy.noise_multiplier * privacy.clip_norm / divisor
+            for tensor in tensors:
+                tensor.addcmul_(rng.normal(*tensor.shape), noise_step)
+            if batch.planted:
+                gradient, sampled = batch.planted
+                share = sampled.view(-1, 1, 1) / divisor * clip_factors(vector_norm(gradient), privacy.clip_norm)
+                for tensor, part in zip(tensors, self._tensors(gradient[None]), strict=True):
+                    tensor.addcmul_(part, share, value=-rate)
+        for weight, bias, activation, error in zip(weights, biases, inputs, errors, strict=True):
+            weight.baddbmm_(error.mul_(shares), activation.mT, alpha=-rate)
+            bias.sub_(error.sum(2, keepdim=True), alpha=rate)
 
     def _output_error(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The derivative of each row's loss by the outputs."""
         if self.model.loss is squared_error:
-            return outputs.sub_(labels[:, None]).mul_(2)
-        return outputs.softmax(1).scatter_add_(
-            1, labels[:, None], outputs.new_full((), -1).expand_as(labels[:, None])
-        )
+            return outputs.sub_(labels).mul_(2)
+        return outputs.softmax(1).scatter_(1, labels, -1.0, reduce="add")
+
+
+def _product(weight: Tensor, columns: Tensor) -> Tensor:
+    """weight @ columns. BLAS is fastest when the longer side of the result is the contiguous one."""
+    return torch.bmm(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else torch.bmm(weight, columns)
 
 
 def _forward(weights: list[Tensor], biases: list[Tensor], rows: Tensor) -> list[Tensor]:
     """The input of every layer, and then the outputs."""
     activations = [rows]
     for weight, bias in zip(weights, biases, strict=True):
-        product = torch.bmm(weight, activations[-1]).add_(bias[:, :, None])
+        product = _product(weight, activations[-1]).add_(bias)
         activations.append(product if weight is weights[-1] else product.relu_())
     return activations
 
@@ -105,16 +120,4 @@ def _gradient_norms(inputs: list[Tensor], errors: list[Tensor]) -> Tensor:
 
 def _squared_columns(activation: Tensor) -> Tensor:
     # vector_norm is vectorised along contiguous memory only.
-    return (
-        vector_norm(activation.mT, dim=2).square_()
-        if activation.stride(1) == 1
-        else activation.square().sum(1)
-    )
-
-
-def _noise_and_planted(batch: Batch, privacy: StepPrivacy, size: int, rng: Rng) -> Tensor:
-    total = rng.normal(len(batch.mask), size).mul_(privacy.noise_multiplier * privacy.clip_norm)
-    if batch.planted:
-        gradient, sampled = batch.planted
-        total.addcmul_(sampled[:, None] * clip_factors(vector_norm(gradient), privacy.clip_norm), gradient)
-    return total
+    return vector_norm(activation.mT, dim=2).square_() if activation.stride(1) == 1 else activation.square().sum(1)

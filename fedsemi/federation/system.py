@@ -37,14 +37,10 @@ class System:
     @classmethod
     def of(cls, mechanism: Mechanism, model: Model, split: Split, device: torch.device) -> "System":
         scenario = mechanism.scenario
-        table = Shards.single(
-            *(torch.as_tensor(array, device=device) for array in (split.features, split.labels))
-        )
+        table = Shards.single(*(torch.as_tensor(array, device=device) for array in (split.features, split.labels)))
         model.module.to(device)
         schedule = Schedule.of(scenario.training)
-        local = LocalTraining(
-            fastest_trainer(model), schedule, scenario.training.learning_rate, mechanism.step_privacy
-        )
+        local = LocalTraining(fastest_trainer(model), schedule, scenario.training.learning_rate, mechanism.step_privacy)
         optimiser = OPTIMISERS[scenario.server.optimizer](scenario.server)
         return cls(model, table.dealt(split.clients), local, mechanism, optimiser)
 

@@ -83,9 +83,7 @@ class BlockStore:
                     for name, values in saved.items():
                         parts.setdefault(name, []).append(values[: block.trials])
             except (ValueError, EOFError, zipfile.BadZipFile):
-                raise AuditError(
-                    f"{path} is damaged. Delete it and repeat the command to redo its trials."
-                ) from None
+                raise AuditError(f"{path} is damaged. Delete it and repeat the command to redo its trials.") from None
         return {name: np.concatenate(values) for name, values in parts.items()}
 
     def _blocks(self, trials: int) -> list[Block]:

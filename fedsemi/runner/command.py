@@ -46,9 +46,7 @@ def run_one(draft: Draft, scenario: Scenario, out: Path | None, progress: Progre
         return run_audit(subject, scenario.audit.states("calibration_trials"), path, command, began)
 
 
-def run_sweep(
-    draft: Draft, cells: list[Cell], out: Path | None, progress: Progress, began: float
-) -> SweepResult:
+def run_sweep(draft: Draft, cells: list[Cell], out: Path | None, progress: Progress, began: float) -> SweepResult:
     cache, order = InputCache(), _sharing_data(cells)
     with _command(cells[0].scenario, progress, len(cells)) as command:
         with progress.stage(f"Checking {len(cells)} cells"):

@@ -32,16 +32,12 @@ def flat_settings(scenario: Scenario) -> dict[str, Any]:
     """Every value by its dotted key."""
     settings = {}
     for name, value in scenario.as_dict().items():
-        settings |= (
-            {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
-        )
+        settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
     return settings
 
 
 def identity_of(scenario: Scenario, fingerprints: dict[str, str]) -> dict[str, Any]:
-    settings = {
-        key: value for key, value in flat_settings(scenario).items() if not key.startswith(_NOT_IDENTITY)
-    }
+    settings = {key: value for key, value in flat_settings(scenario).items() if not key.startswith(_NOT_IDENTITY)}
     # JSON has no infinity.
     return {key: "inf" if value == float("inf") else value for key, value in settings.items()} | fingerprints
 
@@ -57,25 +53,13 @@ def claimed(path: Path, manifest: str) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
         names = {entry.name for entry in path.iterdir() if not entry.name.endswith((_LOCK, PARTIAL_SUFFIX))}
         if names and manifest not in names:
-            kind = (
-                "a sweep"
-                if SWEEP_MANIFEST in names
-                else "a single run"
-                if MANIFEST in names
-                else "other files"
-            )
-            raise InputError(
-                f"{path} already holds {kind}, which would be overwritten. Choose another --out."
-            )
+            kind = "a sweep" if SWEEP_MANIFEST in names else "a single run" if MANIFEST in names else "other files"
+            raise InputError(f"{path} already holds {kind}, which would be overwritten. Choose another --out.")
         lock = FileLock(path / _LOCK).acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"Another process is writing to {path}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another process is writing to {path}. Wait for it, or choose another --out.") from None
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(
-            f"{path} cannot be used as a folder: {error.strerror}. Choose another --out."
-        ) from None
+        raise InputError(f"{path} cannot be used as a folder: {error.strerror}. Choose another --out.") from None
     with lock:
         yield
 
@@ -175,19 +159,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict) or not isinstance(values.get("format"), int):
         raise InputError(f"{path} was not written by fedsemi.")
     if values["format"] > FORMAT:
-        raise InputError(
-            f"{path} has format {values['format']}, and this fedsemi reads up to {FORMAT}. Upgrade it."
-        )
+        raise InputError(f"{path} has format {values['format']}, and this fedsemi reads up to {FORMAT}. Upgrade it.")
     return values
 
 
 def read_result(path: Path) -> Result:
     if not (path / "result.json").is_file():
-        state = (
-            "is unfinished. Repeat the command that began it"
-            if (path / MANIFEST).exists()
-            else "is no run folder"
-        )
+        state = "is unfinished. Repeat the command that began it" if (path / MANIFEST).exists() else "is no run folder"
         raise InputError(f"{path} {state}.")
     try:
         return Result.model_validate(read_json(path / "result.json") | {"folder": path.resolve()})
@@ -200,9 +178,7 @@ def read_sweep(path: Path) -> SweepResult:
         raise InputError(f"{path} is unfinished. Repeat the command that began it.")
     values = read_json(path / "result.json")
     cells = [
-        SweepCell.model_validate(
-            cell | {"result": None if cell["error"] else read_result(path / cell["name"])}
-        )
+        SweepCell.model_validate(cell | {"result": None if cell["error"] else read_result(path / cell["name"])})
         for cell in values["cells"]
     ]
     return SweepResult.model_validate(values | {"cells": cells, "folder": path.resolve()})

@@ -24,24 +24,19 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
         else min(audit.release_every + (audit.horizon if audit.horizon != "auto" else 1), training.rounds)
     )
     references = reference_size(audit.reference_size, parameters)
-    banked = min(
-        max(scenario.data.clients, 500 if scenario.record_level else 100) * played, BANK_VALUES // parameters
-    )
+    banked = min(max(scenario.data.clients, 500 if scenario.record_level else 100) * played, BANK_VALUES // parameters)
     # Without noise, no direction of the reference is negligible, and the attack keeps them all.
     noiseless = scenario.privacy.mechanism == "none" or scenario.privacy.noise_multiplier == 0
     kept = training.rounds if every_round and noiseless and audit.game == "full" else 0
     canaries = (
         audit.canaries
         if scenario.sampled
-        else math.ceil(
-            audit.canaries / (len(audit.rounds) if isinstance(audit.rounds, list) else training.rounds)
-        )
+        else math.ceil(audit.canaries / (len(audit.rounds) if isinstance(audit.rounds, list) else training.rounds))
     )
     needs = {
         "the data": data_bytes,
         "audit.reference_size": vector * references * (1 + noiseless + kept) + 12 * references**2,
-        "training.clients_per_round": vector
-        * (max(banked, 2 * cohort * played) if audit.game == "replay" else 0)
+        "training.clients_per_round": vector * (max(banked, 2 * cohort * played) if audit.game == "replay" else 0)
         + vector * 3 * cohort,
         "training.rounds": vector * 6 * played,
         "audit.canaries": vector * 4 * canaries if audit.game == "one-run" else 0,

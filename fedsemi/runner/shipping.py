@@ -69,16 +69,13 @@ class Unpacker:
     def unpack(self, parcel: Parcel) -> Any:
         self._install(parcel)
         wanted = [item for item in parcel.tensors if isinstance(item, ray.ObjectRef)]
-        self._fetched = {
-            reference: self._fetched[reference] for reference in wanted if reference in self._fetched
-        }
+        self._fetched = {reference: self._fetched[reference] for reference in wanted if reference in self._fetched}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             for reference in set(wanted) - set(self._fetched):
                 self._fetched[reference] = torch.from_numpy(ray.get(reference)).to(self._device)
         tensors = [
-            self._fetched[item] if isinstance(item, ray.ObjectRef) else item.to(self._device)
-            for item in parcel.tensors
+            self._fetched[item] if isinstance(item, ray.ObjectRef) else item.to(self._device) for item in parcel.tensors
         ]
 
         class Unpickler(pickle.Unpickler):
@@ -93,8 +90,7 @@ class Unpacker:
         self._code, folder = parcel.code, parcel.folder
         # The folder itself is better where it can be seen: the code may read data files beside it.
         if not all(
-            (folder / name).is_file() and (folder / name).read_bytes() == source
-            for name, source in parcel.code.items()
+            (folder / name).is_file() and (folder / name).read_bytes() == source for name, source in parcel.code.items()
         ):
             folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
             for name, source in parcel.code.items():
@@ -102,9 +98,7 @@ class Unpacker:
                 (folder / name).write_bytes(source)
         packages = {Path(name).parts[0].removesuffix(".py") for name in parcel.code}
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in packages and not str(getattr(module, "__file__", "")).startswith(
-                sys.prefix
-            ):
+            if name.partition(".")[0] in packages and not str(getattr(module, "__file__", "")).startswith(sys.prefix):
                 del sys.modules[name]
         sys.path.insert(0, str(folder))
 

@@ -26,15 +26,11 @@ class Trunk:
 
     def save(self, state: State) -> None:
         memories = {"mechanism": state.mechanism, "optimiser": state.optimiser}
-        hidden = {
-            f"{part}.{name}": tensor for part, memory in memories.items() for name, tensor in memory.items()
-        }
+        hidden = {f"{part}.{name}": tensor for part, memory in memories.items() for name, tensor in memory.items()}
         if not all(tensor.isfinite().all() for tensor in (state.parameters, *hidden.values())):
             raise DivergedError.at(f"the global model after round {state.round}")
         # The snapshot comes last, so a round that has one is whole.
-        for part, tensors in zip(
-            _PARTS, (hidden, self._system.model.named(state.parameters[0])), strict=True
-        ):
+        for part, tensors in zip(_PARTS, (hidden, self._system.model.named(state.parameters[0])), strict=True):
             if tensors:
                 copies = {name: tensor.cpu().clone() for name, tensor in tensors.items()}
                 write_atomically(self._path(part, state.round), save(copies))
@@ -45,9 +41,7 @@ class Trunk:
             {name.removeprefix(part): tensor for name, tensor in hidden.items() if name.startswith(part)}
             for part in ("mechanism.", "optimiser.")
         )
-        return State(
-            round_, self._system.model.flat(self._read("snapshots", round_))[None], mechanism, optimiser
-        )
+        return State(round_, self._system.model.flat(self._read("snapshots", round_))[None], mechanism, optimiser)
 
     def copy_from(self, other_folder: Path) -> None:
         """Take over the rounds of a run that trained the same system."""
@@ -58,9 +52,7 @@ class Trunk:
     def _read(self, part: str, round_: int) -> dict[str, Tensor]:
         path = self._path(part, round_)
         try:
-            return {
-                name: tensor.to(self._system.device, copy=True) for name, tensor in load_file(path).items()
-            }
+            return {name: tensor.to(self._system.device, copy=True) for name, tensor in load_file(path).items()}
         except SafetensorError:
             snapshot = self._path("snapshots", round_)
             raise AuditError(

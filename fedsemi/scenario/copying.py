@@ -12,15 +12,10 @@ from fedsemi.usercode import is_spec, source_files
 def copy_shipped(name: str, folder: Path) -> list[Path]:
     """The scenario and the files that it needs, the scenario first. Nothing is overwritten."""
     source = find_shipped(name)
-    copies = {
-        folder / path.relative_to(source.parent): path.read_bytes()
-        for path in [source, *_named_files(source)]
-    }
+    copies = {folder / path.relative_to(source.parent): path.read_bytes() for path in [source, *_named_files(source)]}
     for target, content in copies.items():
         if target.exists() and (target.is_dir() or target.read_bytes() != content):
-            raise InputError(
-                f"{target} exists, and differs from the shipped file. Move it, or choose another --out."
-            )
+            raise InputError(f"{target} exists, and differs from the shipped file. Move it, or choose another --out.")
     for target, content in copies.items():
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(content)

@@ -35,9 +35,7 @@ def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
         "training": training,
         "server": server,
         "privacy": _privacy(scenario.privacy, training),
-        "canary": scenario.canary.with_defaults(
-            kind="outlier" if scenario.record_level or needs_data else "update"
-        ),
+        "canary": scenario.canary.with_defaults(kind="outlier" if scenario.record_level or needs_data else "update"),
         "audit": _audit(scenario),
     }
     return scenario.model_copy(update=tables)
@@ -48,9 +46,7 @@ def needs_calibration(scenario: Scenario) -> bool:
     if audit.game == "one-run":
         return False
     fitted = scenario.flower.in_use or scenario.hides_server_state
-    return (
-        fitted or audit.estimator == "clopper-pearson" or any(ATTACKS[name].fitted for name in audit.attacks)
-    )
+    return fitted or audit.estimator == "clopper-pearson" or any(ATTACKS[name].fitted for name in audit.attacks)
 
 
 def _privacy(privacy: Privacy, training: Training) -> Privacy:

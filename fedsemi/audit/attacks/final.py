@@ -10,9 +10,7 @@ from fedsemi.audit.observer import Attack, Briefing, Evidence
 def _log_ratio(briefing: Briefing, rounds: Sequence[int]) -> Evidence:
     study, last = briefing.study, rounds[-1]
     reference = study.reference(last)
-    unit = sum(
-        (study.canary_unit(briefing.canary, round_) for round_ in rounds), torch.zeros_like(reference.mean)
-    )
+    unit = sum((study.canary_unit(briefing.canary, round_) for round_ in rounds), torch.zeros_like(reference.mean))
     unit /= len(rounds)
     if study.scenario.privacy.neighbours == "replace" and briefing.canary.vector is None:
         unit -= reference.mean

@@ -24,9 +24,7 @@ def choose(study: Study, insertion: Insertion) -> Canary:
     """The client holds copies of one record. The best real candidate stays in the running."""
     system, rounds = study.system, insertion.spaced()
     if not system.clients.features.is_floating_point():
-        raise InputError(
-            'canary.kind: "crafted" needs continuous inputs, and these are tokens. Use "outlier".'
-        )
+        raise InputError('canary.kind: "crafted" needs continuous inputs, and these are tokens. Use "outlier".')
     real = outlier.choose(study, insertion)
     assert real.data is not None
     known = study.split.features[study.split.reference]
@@ -45,9 +43,7 @@ def choose(study: Study, insertion: Insertion) -> Canary:
         contenders.append(Canary.of_data(Shards(start, labels, copies, copies.new_tensor([0, rows]))))
     return max(
         contenders,
-        key=lambda canary: sum(
-            float(study.distances(study.canary_unit(canary, round_), round_)) for round_ in rounds
-        ),
+        key=lambda canary: sum(float(study.distances(study.canary_unit(canary, round_), round_)) for round_ in rounds),
     )
 
 

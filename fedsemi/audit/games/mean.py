@@ -49,9 +49,7 @@ class MeanExperiment:
         scores = {}
         for name in self.scenario.audit.attacks:
             if name == "final":
-                scores[name] = replacement_pair(identity, mean.batch_size * rounds).log_ratio(target)(
-                    totals[:, -1]
-                )
+                scores[name] = replacement_pair(identity, mean.batch_size * rounds).log_ratio(target)(totals[:, -1])
             else:
                 scores |= named_attack(name).scores(name, ratios, place)
         return scores

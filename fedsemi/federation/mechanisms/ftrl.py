@@ -57,10 +57,7 @@ def _repeated(sampler: Sampler, rounds: int) -> int:
     return max(
         int(
             (
-                (
-                    (last_seats - client - 1) // sampler.population
-                    - (first_seats - client - 1) // sampler.population
-                )
+                ((last_seats - client - 1) // sampler.population - (first_seats - client - 1) // sampler.population)
                 ** 2
             ).sum()
         )

@@ -1,0 +1,80 @@
+"""How time and memory scale, through the command line. Name parts to run only those."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from tempfile import TemporaryDirectory
+
+from common import CPU, print_table, subject, trained_game
+
+from fedsemi.audit.insertion import Insertion
+from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.runner.blocks import Block, run_block
+
+
+def run(*settings: str) -> tuple[dict, float]:
+    """The result of the reference scenario with these overrides, and the process's peak memory in MiB."""
+    with TemporaryDirectory() as folder:
+        words = [sys.executable, "-m", "fedsemi", "run", "fashion-dp-fedavg", "--json", "--out", folder]
+        words += [f"--set={setting}" for setting in ("compute.workers=0", *settings)]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            printed = process.stdout.read()
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+    return json.loads(printed), peak
+
+
+def memory() -> None:
+    cases = {f"softmax, {trials:,} trials": [f"audit.trials={trials}"] for trials in (10**4, 10**6)}
+    wide = ["model.kind=mlp", "model.hidden=[1280]", "training.rounds=2", "audit.trials=500"]
+    cases["MLP of 1,017,610 parameters"] = wide
+    print_table(["Audit", "Peak (MiB)"], [[name, round(run(*settings)[1])] for name, settings in cases.items()])
+
+
+def rounds() -> None:
+    """Start-up is what a run of next to no trials takes, less its one preparation."""
+    trials, rows = "audit.trials=4096", []
+    for name, stated in [("1", "[10]"), ("10", str(list(range(1, 11)))), ("30", "all")]:
+        result, peak = run(trials, f"audit.rounds={stated}")
+        rows.append([name, result["timing"]["total_s"], result["timing"]["trials_s"], round(peak)])
+    print_table(["Rounds audited", "Total (s)", "Trials (s)", "Peak (MiB)"], rows)
+
+
+def sweep() -> None:
+    noises = "sweep.privacy.noise_multiplier=[0.8, 1, 1.5, 2]"
+    result, _ = run("audit.trials=50000", noises, 'sweep.canary.kind=["update", "natural", "mislabelled"]')
+    print_table(
+        ["12 cells (s)", "Their trials alone (s)", "Ratio"],
+        [[(total := result["timing"]["total_s"]), (trials := result["timing"]["trials_s"]), total / trials]],
+    )
+
+
+def _bare_rate(trials: int) -> float:
+    work_on_one_thread()
+    with trained_game(subject({"training.rounds": 10})) as game:
+        experiment = game.prepare(Insertion((10,))).experiment
+    began = time.perf_counter()
+    for start in range(0, trials, game.block_size):
+        run_block(experiment, Block(0, "", "", start, min(start + game.block_size, trials), game.block_size), CPU)
+    return trials / (time.perf_counter() - began)
+
+
+def actors() -> None:
+    trials = 400_000
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        bare = sum(pool.map(_bare_rate, [trials // 2] * 2))
+    rows = [["Two bare processes", round(bare), 1.0]]
+    for name, workers in [("Two Ray actors", 2), ("Two threads", 0)]:
+        rate = trials / run(f"audit.trials={trials}", f"compute.workers={workers}")[0]["timing"]["trials_s"]
+        rows.append([name, round(rate), rate / bare])
+    print_table(["", "Trials a side per second", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (actors, memory, rounds, sweep)}
+    for name in sys.argv[1:] or parts:
+        print(f"\n## {name}\n", flush=True)
+        parts[name]()
