@@ -37,7 +37,9 @@ def contenders(overrides: dict, trials: int):
         experiment, system = game.prepare(Insertion((ROUNDS,))).experiment, game.study.system
     trials = max(trials, min(experiment.batch_size("cpu"), game.block_size))
     block = Block(0, "round", "counted", 0, trials, game.block_size)
-    return (lambda: run_block(experiment, block, CPU)), 2 * trials * ROUNDS, system
+    # An `update` canary's client takes one seat and does not train.
+    rounds = ROUNDS if system.local.privacy else ROUNDS - 1 / COHORT
+    return (lambda: run_block(experiment, block, CPU)), 2 * trials * rounds, system
 
 
 def peer_rounds(model, system, train, clip: float | None, rounds: int):

@@ -19,6 +19,7 @@ _BANK_UPDATES = 100
 # Under DP-SGD the honest clients' noise is most of what they send, and a larger bank pins its variance down.
 _BANK_UPDATES_WITH_NOISE = 500
 _TASK_CLIENTS = 16
+_CACHE_BYTES = 2**22
 
 
 class HonestClients(Protocol):
@@ -58,13 +59,28 @@ class Bank:
         first[clients] = torch.arange(len(clients), device=clients.device) % len(banked) * draws
         owners = banked.repeat_interleave(draws)
         table = train_many(system, system.local, state, system.clients, owners, threads, "bank")
-        return cls(table, norms_of(table), system.clients.sizes[owners], first, draws)
+        norms = norms_of(table)
+        if _may_halve(system, state, table, float(norms.max())):
+            table = table.half()
+        return cls(table, norms, system.clients.sizes[owners], first, draws)
 
     def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
         index = self.first[cohort.clients]
         if self.draws > 1:
             index += rng.integers(self.draws, *index.shape)
         return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index])
+
+
+def _may_halve(system: System, state: State, table: Tensor, largest_norm: float) -> bool:
+    """A bank past a CPU's cache is read at the speed of memory, and twice as fast in half precision.
+
+    That rounds honest updates alone, by a thousandth, and is done only where the noise dwarfs it.
+    """
+    noise = system.mechanism.noise_variance(state.mechanism) ** 0.5
+    in_range = noise > max(1e-2, largest_norm / 100) and largest_norm * system.sampler.size < 1e4
+    # Under `replace`, the absent auditing client sends a banked update too.
+    honest_only = system.scenario.privacy.neighbours == "add-remove"
+    return table.device.type == "cpu" and table.nbytes > _CACHE_BYTES and in_range and honest_only
 
 
 def train_many(

@@ -59,6 +59,6 @@ class Updates:
             self.table,
             counts.cumsum(0) - counts,
             mode="sum",
-            per_sample_weights=weights[self.replied],
-        )
+            per_sample_weights=weights[self.replied].to(self.table.dtype),
+        ).to(weights.dtype)
         return summed if total is None else total.add_(summed)

@@ -30,7 +30,7 @@ _NOT_IDENTITY = ("audit.trials", "audit.calibration_trials", "base", "compute.",
 
 def flat_settings(scenario: Scenario) -> dict[str, Any]:
     """Every value by its dotted key."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in scenario.as_dict().items():
         settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
     return settings

@@ -138,3 +138,10 @@ def test_sparse_releases_hide_part_of_the_canary(audit):
     with_momentum = sparse | {"server.optimizer": "fedavgm", "audit.rounds": [4], "audit.trials": 20_000}
     short, followed = (audit(with_momentum | {"audit.horizon": horizon}).rows[0].auc for horizon in (1, "auto"))
     assert followed > short + 0.03
+
+
+def test_a_bank_in_half_precision_changes_no_score_that_matters(audit, monkeypatch):
+    exact = audit({"canary.kind": "natural"}).scores()
+    monkeypatch.setattr("fedsemi.federation.honest._CACHE_BYTES", 0)
+    halved = audit({"canary.kind": "natural"}).scores()
+    assert 0 < np.abs(np.subtract(halved, exact)).max() < 0.005 * np.std(exact)
