@@ -100,7 +100,8 @@ class Observer:
 
     def scores(self, models: Releases, place: Tensor | None) -> dict[str, Tensor]:
         """All attacks score the same trials. `place` is each trial's position among the insertion's rounds."""
-        views, evidence, scores = {"weights": models}, {}, {}
+        views, evidence = {"weights": models}, {}
+        scores: dict[str, Tensor] = {}
         for name, attack in self._attacks.items():
             spec, key = ATTACKS[name], self._keys[name]
             if spec.observes not in views:

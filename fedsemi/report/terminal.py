@@ -50,7 +50,7 @@ def print_plan(plan: Plan | SweepPlan) -> None:
         print_table(console, ["cell", "claim.epsilon", "for", "training.epsilon", "trials"], rows)
         return
     console.print(f"The scenario is valid. {wording.claim_sentence(plan.claim)}\n")
-    figures = {
+    figures: dict[str, Any] = {
         "claim.epsilon": plan.claim.epsilon,
         "training.epsilon": plan.training.epsilon,
         "noise multiplier": plan.training.noise_multiplier,

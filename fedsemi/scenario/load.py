@@ -60,7 +60,7 @@ class Draft:
         sweep = self.values.get("sweep")
         if not isinstance(sweep, dict):
             return self
-        axes = {}
+        axes: dict[str, Any] = {}
         for key, value in sweep.items():
             axes |= {f"{key}.{name}": axis for name, axis in value.items()} if type(value) is dict else {key: value}
         return Draft(self.values | {"sweep": axes}, self.name, self.origin, self.folder)

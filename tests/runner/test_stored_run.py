@@ -1,0 +1,33 @@
+"""Run folders of every released format must open, whole. Never write these folders again: add one for a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+import fedsemi
+from fedsemi.report.write import rebuild_report
+
+STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
+def test_a_stored_run_opens_whole(folder, tmp_path):
+    result = fedsemi.load(shutil.copytree(folder, tmp_path / "moved"))
+    stored, loaded = json.loads((folder / "result.json").read_text(encoding="utf-8")), json.loads(result.to_json())
+    assert all(loaded[key] == value for key, value in stored.items() if key != "format")
+    assert result.scenario.audit.attacks == ["semi", "cosine"] and len(result.rows) == 4
+    for row in result.rows:
+        bound = fedsemi.epsilon_lower_bound(*result.scores(row), delta=result.claim.delta)
+        assert (bound.epsilon, bound.auc) == pytest.approx((row.epsilon_lower, row.auc), abs=1e-4)
+    assert result.canary_images(1).shape[1:] == (1, 8, 8) and result.claimed_curve() is not None
+    assert safetensors.numpy.load_file(result.folder / "snapshots/round-0002.safetensors")["1.weight"].shape == (10, 64)
+    assert "Not refuted" in rebuild_report([result.folder], None).read_text(encoding="utf-8")
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text('{"format": 99}')
+    with pytest.raises(fedsemi.InputError, match="Upgrade"):
+        fedsemi.load(tmp_path)
