@@ -1,4 +1,4 @@
-"""How time and memory scale, through the command line. Name parts to run only those."""
+"""How time and memory scale. Name parts to run only those."""
 
 import json
 import os
@@ -9,8 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 
+import psutil
 from common import CPU, print_table, subject, trained_game
 
+import fedsemi
 from fedsemi.audit.insertion import Insertion
 from fedsemi.federation.threads import work_on_one_thread
 from fedsemi.runner.blocks import Block, run_block
@@ -35,21 +37,27 @@ def memory() -> None:
 
 
 def rounds() -> None:
-    """Start-up is what a run of next to no trials takes, less its one preparation."""
-    trials, rows = "audit.trials=4096", []
-    for name, stated in [("1", "[10]"), ("10", str(list(range(1, 11)))), ("30", "all")]:
-        result, peak = run(trials, f"audit.rounds={stated}")
-        rows.append([name, result["timing"]["total_s"], result["timing"]["trials_s"], round(peak)])
-    print_table(["Rounds audited", "Total (s)", "Trials (s)", "Peak (MiB)"], rows)
+    """Start-up is paid before the clock starts, by a first run in this process."""
+    fedsemi.check("fashion-dp-fedavg")
+    rows = []
+    for stated in ([10], [10], list(range(1, 11)), "all"):
+        with TemporaryDirectory() as folder:
+            began = time.process_time()
+            result = fedsemi.run("fashion-dp-fedavg", folder, overrides={"audit.trials": 4096, "audit.rounds": stated})
+        rows.append([len(result.rows), time.process_time() - began, round(psutil.Process().memory_info().rss / 2**20)])
+    print_table(["Rounds audited", "CPU (s)", "Memory after (MiB)"], rows[1:])
 
 
 def sweep() -> None:
-    noises = "sweep.privacy.noise_multiplier=[0.8, 1, 1.5, 2]"
-    result, _ = run("audit.trials=50000", noises, 'sweep.canary.kind=["update", "natural", "mislabelled"]')
-    print_table(
-        ["12 cells (s)", "Their trials alone (s)", "Ratio"],
-        [[(total := result["timing"]["total_s"]), (trials := result["timing"]["trials_s"]), total / trials]],
-    )
+    """A cell's own compute is its trunk, preparation, trials and bounds. The rest is checking and reports."""
+    grid = {"privacy.noise_multiplier": [0.8, 1, 1.5, 2], "canary.kind": ["update", "natural", "mislabelled"]}
+    with TemporaryDirectory() as folder:
+        fedsemi.run("fashion-dp-fedavg", f"{folder}/start-up", overrides={"audit.trials": 10, "training.rounds": 1})
+        began = time.perf_counter()
+        result = fedsemi.run("fashion-dp-fedavg", f"{folder}/sweep", overrides={"audit.trials": 50_000, "sweep": grid})
+        total = time.perf_counter() - began
+    own = sum(cell.result.timing.total_s for cell in result.cells)
+    print_table(["12 cells (s)", "Their own compute (s)", "Ratio"], [[total, own, total / own]])
 
 
 def _bare_rate(trials: int) -> float:

@@ -82,6 +82,7 @@ def test_a_refuted_claim_exits_3(invoke, monkeypatch):
         ["model.kind=mlp", "privacy.mechanism=none", "training.learning_rate=1e20"],
         ["server.learning_rate=1e38"],
         ["server.learning_rate=1e-30"],
+        ["server.learning_rate=1e7", "privacy.noise_multiplier=1000", "training.sampling=fixed"],
     ],
 )
 def test_a_run_that_diverges_reports_no_bound(invoke, tmp_path, settings):

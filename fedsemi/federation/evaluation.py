@@ -13,6 +13,7 @@ from fedsemi.errors import DivergedError
 from fedsemi.federation.local import LocalTraining, Schedule, everyone
 from fedsemi.federation.system import System
 
+DIVERGED_FACTOR = 20
 _ROWS_AT_ONCE = 256
 
 
@@ -21,6 +22,9 @@ class Quality:
     loss: float
     accuracy: float | None
     """None for a continuous label."""
+
+    def has_diverged_from(self, first: "Quality", factor: float = DIVERGED_FACTOR) -> bool:
+        return self.loss > factor * max(first.loss, 0.1)
 
 
 def evaluate(system: System, parameters: Tensor, test: Rows, where: str) -> Quality:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedsemi.audit.observer import HIT_SUFFIX
 from fedsemi.errors import AuditError
+from fedsemi.federation.evaluation import DIVERGED_FACTOR, Quality
 from fedsemi.result import Row
 from fedsemi.runner.blocks import SIDES, Arrays
 from fedsemi.scenario.schema import Scenario
@@ -99,4 +100,13 @@ def refuse_if_blind(stored: Arrays, where: str) -> None:
             f"Every trial of {where} gave the same score, with and without the canary, so nothing was measured. "
             "Either training diverged or stalled and the canary's update is zero, or the model's steps are lost "
             "in rounding. Check the learning rates, or try another canary.kind."
+        )
+
+
+def refuse_if_blown_up(first: Quality, last: Quality, noised: bool) -> None:
+    """For a bound of 0. Heavy noise alone makes the loss large, and then 0 is a true finding."""
+    if last.has_diverged_from(first, 1e4 if noised else DIVERGED_FACTOR):
+        raise AuditError(
+            f"Training diverged: the test loss rose from {first.loss:.3g} to {last.loss:.3g}, and the attack found "
+            "nothing in such models, so there is no bound to report. Lower the learning rates."
         )

@@ -1,6 +1,5 @@
 """One audit from start to finish: trunk, trials, bounds, run folder."""
 
-import json
 import time
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -10,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from fedsemi import __version__
-from fedsemi.audit.games.base import Game, Prepared
+from fedsemi.audit.games.base import Game
 from fedsemi.audit.games.federated import FederatedGame
 from fedsemi.audit.games.one_run import play_one_run
 from fedsemi.audit.insertion import Insertion, planned_insertions
 from fedsemi.errors import InputError
-from fedsemi.files import write_atomically
 from fedsemi.report.write import write_run_report
-from fedsemi.result import Finding, Result, Timing, insertion_name, scores_path
-from fedsemi.runner.analysis import Analyst, Reading, predicted_epsilon, refuse_if_blind
-from fedsemi.runner.blocks import SIDES, Arrays, BlockStore, save_arrays
+from fedsemi.result import Finding, Result, Timing, scores_path
+from fedsemi.runner.analysis import Analyst, Reading, predicted_epsilon, refuse_if_blind, refuse_if_blown_up
+from fedsemi.runner.blocks import SIDES, Arrays, save_arrays
 from fedsemi.runner.folder import RunFolder, identity_of
 from fedsemi.runner.notes import outcome_notes
 from fedsemi.runner.plan import insertion_count
 from fedsemi.runner.progress import Progress
 from fedsemi.runner.subject import Description, Site, Subject
+from fedsemi.runner.trials import InsertionTrials
 from fedsemi.runner.workers import Workers
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Looks, verdict_of
@@ -118,6 +117,8 @@ class _Audit:
             )
         p_value = min((reading.p_value for reading in readings if reading.p_value is not None), default=None)
         headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
+        if headline == 0 and first and last:
+            refuse_if_blown_up(first, last, noised=guarantee is not None)
         cut_short = len(readings) < self.analyst.rows or readings[-1].row.trials < scenario.audit.trials
         stopped_early = scenario.audit.stop_early and cut_short
         rows = [reading.row for reading in readings]
@@ -165,47 +166,26 @@ class _Audit:
         return self.scenario.audit.stop_early and any(verdict_of(p, self.cells) == "refuted" for p in p_values)
 
     def _trials(self, insertion: Insertion, later: int) -> list[Reading]:
-        audit, round_, name = self.scenario.audit, insertion.round, insertion_name(insertion.round)
-        title = "the whole run" if round_ is None else f"round {round_}"
-        counted, calibration = (
-            BlockStore(self.folder.path, self.scenario.seed, name, purpose, self.game.block_size)
-            for purpose in ("counted", "calibration")
+        audit, round_ = self.scenario.audit, insertion.round
+        trials = InsertionTrials(
+            self.game, insertion, self.folder.path, self.scenario.seed, self.workers, self.progress
         )
-        about = self.folder.path / "trials" / name / "about.json"
-        prepared: Prepared | None = None
-
-        def complete(store: BlockStore, trials: int, ahead: int, what: str) -> Arrays:
-            nonlocal prepared
-            blocks = store.missing(trials)
-            if prepared is None and (blocks or not about.exists()):
-                with self.progress.stage(f"Preparing {title}"):
-                    prepared = self.game.prepare(insertion)
-                _save_about(about, prepared)
-            if prepared and blocks:
-                with self.progress.stage(f"{trials:,} {what} a side for {title}", trials) as advance:
-                    advance(trials - sum(block.trials for block in blocks))
-                    for block, arrays in self.workers.run(prepared.experiment, blocks, self.game.threadsafe, ahead):
-                        store.save(block, arrays)
-                        advance(block.trials)
-            return store.read(trials)
-
         ahead = 0 if audit.stop_early else later * (audit.trials + audit.calibration_trials)
-        aside = complete(calibration, audit.calibration_trials, ahead + self.looks.counts[0], "calibration trials")
+        aside = trials.complete("calibration", audit.calibration_trials, ahead + self.looks.counts[0])
         for count in self.looks.counts:
-            arrays = complete(counted, count, ahead, "trials")
+            arrays = trials.complete("counted", count, ahead)
             scored = {attack: self.analyst.trial_scores(attack, round_, arrays, aside) for attack in audit.attacks}
             if count < audit.trials and self._may_stop([self.analyst.p_value(scores) for scores, _ in scored.values()]):
                 break
         stored = {key: values for _, sides in scored.values() for key, values in sides.items()}
-        refuse_if_blind(stored, title)
-        facts = json.loads(about.read_text(encoding="utf-8"))
-        self.findings |= dict.fromkeys(map(Finding.model_validate, facts["findings"]))
-        picture = {} if facts["canary"] is None else {"canary": np.array(facts["canary"], np.float32)}
-        save_arrays(scores_path(self.folder.path, round_), stored | picture)
+        refuse_if_blind(stored, trials.title)
+        about = trials.about()
+        self.findings |= dict.fromkeys(about.findings)
+        save_arrays(scores_path(self.folder.path, round_), stored | about.picture)
         quality = self.game.quality(round_) if round_ else None
         accuracy = quality.accuracy if quality else self.training.get("accuracy")
         return [
-            self.analyst.read(scores, attack, round_, accuracy, facts["predicted_distance"], arrays)
+            self.analyst.read(scores, attack, round_, accuracy, about.predicted_distance, arrays)
             for attack, (scores, _) in scored.items()
         ]
 
@@ -221,16 +201,6 @@ class _Audit:
         save_arrays(scores_path(self.folder.path, None), stored)
         scores = CanaryScores(run.scores, run.included, self.analyst.tie_seed("semi", None))
         return [self.analyst.read(scores, "semi", None, run.quality.accuracy, None, {})]
-
-
-def _save_about(path: Path, prepared: Prepared) -> None:
-    """What preparing found out, so that a finished insertion need not be prepared again."""
-    facts = {
-        "predicted_distance": prepared.predicted_distance,
-        "findings": [finding.model_dump() for finding in prepared.findings],
-        "canary": None if prepared.canary is None else prepared.canary.tolist(),
-    }
-    write_atomically(path, json.dumps(facts))
 
 
 def _versions() -> dict[str, str]:

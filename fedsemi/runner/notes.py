@@ -8,8 +8,6 @@ from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Looks
 from fedsemi.stats.mean_game import exact_errors
 
-_DIVERGED_LOSS = 20
-
 
 def outcome_notes(
     scenario: Scenario,
@@ -20,7 +18,7 @@ def outcome_notes(
     first: Quality | None,
     last: Quality | None,
 ) -> Iterator[str]:
-    if first and last and last.loss > _DIVERGED_LOSS * max(first.loss, 0.1):
+    if first and last and last.has_diverged_from(first):
         yield (
             f"Training diverged: the test loss rose from {first.loss:.3g} to {last.loss:.3g}. The bounds hold for "
             "this run, but say little about a model that learns. Lower the learning rates or the noise."
@@ -60,7 +58,7 @@ def _scope(scenario: Scenario, claim: Claim) -> str:
                 "Every round is replayed from one trunk and their evidence is added up. That tests the accountant's "
                 'composition; to bound the whole run\'s ε itself, use audit.game = "full".'
             )
-        return f"The canary is sampled like any other {claim.unit} in real training runs, so this bounds the whole run's ε."
+        return f"The canary is sampled like any {claim.unit} in real training runs, so this bounds the whole run's ε."
     if claim.covers == "run":
         return (
             "A claim on the whole run may count on sampling, so the auditing client has a seat only when your strategy "
