@@ -12,7 +12,7 @@ from fedsemi.errors import AuditError
 from fedsemi.flower import streams
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import Deployment
-from fedsemi.flower.records import Vector, copied, copied_message, same_arrays, weight_in
+from fedsemi.flower.records import Layout, Vector, copied, copied_message, same_arrays, weight_in
 from fedsemi.flower.trunk import Start
 
 _MOST_TRAINED = 256
@@ -30,6 +30,14 @@ class Entry:
     """The global generators as the function left them, if it seeds them: its mods draw from them next."""
     weight: float = 0.0
     """As the server sees it, after the mods."""
+
+    def model(self, layout: Layout) -> ArrayRecord:
+        return layout.model_in(self.reply.content) if self.reply.has_content() else ArrayRecord()
+
+    def update(self, layout: Layout, sends_weights: bool) -> Vector:
+        model = self.model(layout)
+        origin = {name: array for name, array in self.received.items() if sends_weights and name in model}
+        return layout.flat(model) - layout.flat(origin)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,10 @@ class Bank:
 
     def update(self, partition: int) -> Vector:
         return np.asarray(self.updates[partition % len(self.updates)])
+
+    def as_weights(self, layout: Layout) -> "Bank":
+        updates = [entry.update(layout, True).astype(np.float32) for entry in self.entries[self.kind]]
+        return replace(self, updates=np.stack(updates), sends_weights=True)
 
 
 @dataclass(frozen=True)
@@ -73,9 +85,9 @@ class Teller:
         }
         pairs = list(zip(entries[self.kind], self.ask(self.kind, trained[:_REPEATED], "again"), strict=False))
         seeded = frozenset.intersection(*(streams.alike(one.generators, other.generators) for one, other in pairs))
-        repeats = all(same_arrays(self._model(one), self._model(other)) for one, other in pairs)
+        repeats = all(same_arrays(one.model(layout), other.model(layout)) for one, other in pairs)
         sends_weights = self._sends_weights(entries[self.kind])
-        updates = np.stack([self.update(entry, sends_weights).astype(np.float32) for entry in entries[self.kind]])
+        updates = np.stack([entry.update(layout, sends_weights).astype(np.float32) for entry in entries[self.kind]])
         kept = {
             kind: [replace(entry, generators={name: entry.generators[name] for name in seeded}) for entry in asked]
             for kind, asked in entries.items()
@@ -83,10 +95,7 @@ class Teller:
         return Bank(kept, self.kind, updates, sends_weights, repeats, seeded)
 
     def ask(self, kind: str, partitions: Iterable[int], purpose: str) -> list[Entry]:
-        start, name = self.start, (self.seed, purpose, self.start.round, kind)
-        grid = Deployment(start.population, name, start.states)
-        grid.round, grid.functions = start.round, self.functions
-        grid.clients = start.checkpoint.restored(grid, name).clients
+        start, grid = self.start, self._grid(kind, purpose)
         function, sent = grid.function_for(kind), self.sent[kind]
         entries: list[Entry] = []
 
@@ -107,24 +116,31 @@ class Teller:
             # A mod may answer without calling the function, or call it more than once.
             entry = entries[-1] if entries[before:] else Entry(reply, ArrayRecord(), RecordDict(), streams.capture())
             entries[before:] = [replace(entry, weight=weight_in(reply.content) if reply.has_content() else 0.0)]
-        if trains(kind) and not any(map(self._model, entries)):
+        if trains(kind) and not any(entry.model(start.layout) for entry in entries):
             raise AuditError(
                 f"In round {start.round} no train function replied with arrays of the model's names and shapes, "
                 f"{start.layout.shapes}, so a client's update cannot be told. Encode or compress replies in a mod."
             )
         return entries
 
-    def update(self, entry: Entry, sends_weights: bool) -> Vector:
-        layout, model = self.start.layout, self._model(entry)
-        origin = {name: array for name, array in entry.received.items() if sends_weights and name in model}
-        return layout.flat(model) - layout.flat(origin)
+    def sends(self, partition: int, purpose: str, sends_weights: bool) -> Vector:
+        """A client's update as it leaves its mods."""
+        grid, sent, layout = self._grid(self.kind, purpose), self.sent[self.kind], self.start.layout
+        node = grid.node_ids[partition]
+        reply = grid.answer(Message(sent.content, node, sent.metadata.message_type), grid.new_context(node))
+        return Entry(reply, layout.model_in(sent.content), RecordDict(), {}).update(layout, sends_weights)
 
-    def _model(self, entry: Entry) -> ArrayRecord:
-        return self.start.layout.model_in(entry.reply.content) if entry.reply.has_content() else ArrayRecord()
+    def _grid(self, kind: str, purpose: str) -> Deployment:
+        start, name = self.start, (self.seed, purpose, self.start.round, kind)
+        grid = Deployment(start.population, name, start.states)
+        grid.round, grid.functions = start.round, self.functions
+        grid.clients = start.checkpoint.restored(grid, name).clients
+        return grid
 
     def _sends_weights(self, entries: Sequence[Entry]) -> bool:
         """Trained weights lie nearer to the received ones than to zero. From a model of zeros, no reply can tell."""
+        layout = self.start.layout
         as_weights, as_changes = (
-            sum(float(np.square(self.update(entry, weights)).sum()) for entry in entries) for weights in (True, False)
+            sum(float(np.square(entry.update(layout, weights)).sum()) for entry in entries) for weights in (True, False)
         )
         return bool(self.functions) or as_weights <= as_changes

@@ -1,6 +1,7 @@
 """What the probes say about the cause of a leak, and its fix. Only trials decide the verdict."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,6 +20,9 @@ from fedsemi.scenario.schema import Scenario
 _NAMED = 4
 _PAIRS = 12
 _AFTER_NOISE = "Clip and noise the average first, and apply the server's optimiser to the noisy result."
+_MODELS_ALONE = (
+    "The claim and this audit's bound cover the models alone. Drop such metrics, or clip, noise and account for them."
+)
 
 
 @dataclass(frozen=True)
@@ -256,11 +260,21 @@ def unnoised_metrics(probes: Probes, present: Cast) -> Iterator[Finding]:
     def equal(one: Vector, other: Vector | None) -> bool:
         return other is not None and one.shape == other.shape and bool(np.allclose(one, other, 1e-9, 0))
 
-    plain, *redrawn = (released(Cast(present.host), stream) for stream in probes.streams[:4])
-    try:
-        changed = released(Cast(present.host, np.nan_to_num(present.update), other_metrics=True), probes.streams[0])  # type: ignore[arg-type]
-    except AuditError:
-        changed = released(Cast(present.host, other_metrics=True), probes.streams[0])
+    # A program may reject the contrived replies, which says nothing against its models.
+    host, update = present.host, np.nan_to_num(present.update)  # type: ignore[arg-type]
+    for cast in (Cast(host, update, other_metrics=True), Cast(host, other_metrics=True)):
+        with suppress(AuditError):
+            plain, *redrawn = (released(Cast(host), stream) for stream in probes.streams[:4])
+            changed = released(cast, probes.streams[0])
+            break
+    else:
+        if any(any(played.outcomes[0].metrics.values()) for _, played in probes.usual):
+            yield Finding(
+                kind="metrics",
+                message="The server releases metrics, and rejects the replies that would show whether they have "
+                f"noise. {_MODELS_ALONE}",
+            )
+        return
     exact = [
         f"{name!r} of {phase}"
         for (phase, name), value in plain.items()
@@ -269,8 +283,8 @@ def unnoised_metrics(probes: Probes, present: Cast) -> Iterator[Finding]:
     if exact:
         yield Finding(
             kind="metrics",
-            message=f"The server releases {', '.join(exact)} with no noise added to what clients report. The claim "
-            "and this audit's bound cover the models alone. Drop such metrics, or clip, noise and account for them.",
+            message=f"The server releases {', '.join(exact)} with no noise added to what clients report. "
+            f"{_MODELS_ALONE}",
         )
 
 

@@ -14,7 +14,6 @@ from fedsemi.audit.attacks.fitted import step_features
 from fedsemi.audit.games.base import Prepared
 from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.observer import Releases
-from fedsemi.errors import InputError
 from fedsemi.federation.evaluation import Quality
 from fedsemi.federation.rng import Rng
 from fedsemi.flower.bank import Teller
@@ -22,12 +21,12 @@ from fedsemi.flower.canaries import choose
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import running_users_code
 from fedsemi.flower.findings import Diagnosis, little_noise, unnoised_metrics
+from fedsemi.flower.frozen import Frozen
 from fedsemi.flower.horizon import CERTAIN, look_ahead
-from fedsemi.flower.live import without_bank
-from fedsemi.flower.noise import cosine
-from fedsemi.flower.probes import Canary, Probes
+from fedsemi.flower.live import WITHIN_CLAIM, without_bank
+from fedsemi.flower.probes import Canary, Probes, as_the_server_reads
 from fedsemi.flower.records import Vector
-from fedsemi.flower.replay import Cast, Replay
+from fedsemi.flower.replay import Replay
 from fedsemi.flower.trunk import Start, Trunk
 from fedsemi.result import Finding
 from fedsemi.scenario.own_code import LOOK_AHEAD
@@ -36,7 +35,6 @@ from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.curves import Gaussian
 
 _BLOCK = 32
-_QUIET = Cast(others="null")
 
 
 @dataclass(frozen=True)
@@ -87,14 +85,11 @@ class OwnCodeGame:
         scenario, stated = self.scenario, self.scenario.audit.horizon
         teller = Teller(self.trunk.starts[round_], self.trunk.sent[round_], self.functions, scenario.seed)
         reach = min(LOOK_AHEAD + 1 if stated == "auto" else stated, scenario.training.rounds - round_ + 1)
-        bank = teller.bank()
-        probes = Probes(Replay(teller.start, bank, self.weight), scenario.seed, reach)
+        replay = as_the_server_reads(Replay(teller.start, teller.bank(), self.weight), scenario.seed)
+        probes = Probes(replay, scenario.seed, reach)
         choice = choose(probes, scenario)
-        best, horizon, allowed = (
-            choice.best,
-            look_ahead(probes, choice.best),
-            self._allowed(probes, choice.best.direction),
-        )
+        best = choice.best
+        horizon, allowed = look_ahead(probes, best), self._allowed(probes, best.direction)
         findings: list[Finding] = []
         trusted = scenario.flower.strategy or scenario.flower.privacy_outside_train
         if live := None if trusted else without_bank(probes, teller, best, horizon.gain, allowed):
@@ -106,7 +101,10 @@ class OwnCodeGame:
             if self.guarantee and 1.1 * allowed < best.mu < math.inf:
                 findings.append(little_noise(live.deviation, allowed / best.mu))
         elif self.guarantee:
-            findings += Diagnosis(probes, choice, horizon, scenario, allowed, self._frozen(probes)).findings()
+            frozen = Frozen(probes, teller, self.trunk.starts[1], self.relaunch)
+            if best.mu > WITHIN_CLAIM * allowed:
+                frozen.refuse_clients_secrets(best.canary.present.host, scenario.privacy.clip_norm)
+            findings += Diagnosis(probes, choice, horizon, scenario, allowed, frozen.in_release()).findings()
         findings += unnoised_metrics(probes, choice.best.canary.present)
         if not probes.paired:
             self.say("Your code has randomness that replays cannot repeat, so the probes' findings are coarse.")
@@ -134,32 +132,3 @@ class OwnCodeGame:
         epsilon, delta = claim.epsilon + math.log1p((1 / rate - 1) * -math.expm1(-claim.epsilon)), claim.delta / rate
         mu = optimize.brentq(lambda mu: Gaussian(mu).epsilon(min(delta, 0.5)) - epsilon, 1e-9, 2 * epsilon**0.5 + 10)
         return max(float(mu), epsilon / 2**0.5 * probes.noise.heavy_tailed(direction))
-
-    def _frozen(self, probes: Probes) -> bool:
-        """Whether a step that no replay varies holds noise all the same. Momentum cannot explain a first step."""
-        if not probes.noise.absent:
-            return False
-
-        def first_models(start: Start, purpose: str) -> list[Vector]:
-            return replace(probes.replay, start=start).run(_QUIET, 1, (self.scenario.seed, purpose)).models
-
-        (before, after), (_, again) = (first_models(self.trunk.starts[1], purpose) for purpose in ("first", "again"))
-        step = after - before
-        # Weight decay moves the model along itself.
-        if np.abs(step).max() <= 10 * probes.rounding or abs(cosine(step, before)) > 0.9:
-            return False
-        rounds = min(2, self.scenario.training.rounds - probes.replay.start.round + 1)
-        ones, others = (probes.play(_QUIET, stream, rounds).steps for stream in probes.streams[:2])
-        if rounds == 1 or abs(cosine(*ones)) > 0.5:
-            return True
-        drawn_earlier = abs(cosine(ones[1], others[1])) < 0.5
-        if not drawn_earlier and cosine(step, again - before) > 0.99:
-            before, after = first_models(self.relaunch(), "first")
-            drawn_earlier = abs(cosine(step, after - before)) < 0.5
-        if drawn_earlier:
-            raise InputError(
-                "Your code draws a round's noise, or the number that it derives from, before that round. That may be "
-                "sound, but replays cannot draw such noise afresh, and would refute it. Keep a generator (NumPy's, "
-                "torch's or random.Random), and draw from it within the round."
-            )
-        return True

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsemi.flower.probes import Measured, Probes
-from fedsemi.flower.replay import Cast
+from fedsemi.flower.probes import QUIET, Measured, Probes
 
 # Past this many standard deviations, no trial is ever misjudged.
 CERTAIN = 10.0
@@ -47,7 +46,7 @@ def look_ahead(probes: Probes, best: Measured) -> Horizon:
     # Every coordinate is a sample of how the noise of one round goes with that of another.
     weights = np.abs(direction) > 0.1 * np.abs(direction).max()
     replays = int(np.clip(_SAMPLES // weights.sum(), 4, 24))
-    quiet = np.stack([probes.play(Cast(others="null"), stream, reach).steps for stream in probes.streams[:replays]])
+    quiet = np.stack([probes.play(QUIET, stream, reach).steps for stream in probes.streams[:replays]])
     quiet = np.nan_to_num(quiet, posinf=0, neginf=0)
     samples = (quiet - quiet.mean(0))[:, first:, weights].transpose(1, 0, 2).reshape(reach - first, -1)
     covariance = samples @ samples.T

@@ -12,7 +12,7 @@ from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
 
 # So small an excess needs hundreds of thousands of trials to show.
-_WITHIN_CLAIM = 1.03
+WITHIN_CLAIM = 1.03
 _PAIRS = 16
 _DRAWS = 40
 _MOST_BATCHES = 25
@@ -32,7 +32,7 @@ def without_bank(probes: Probes, teller: Teller, best: Measured, gain: float, al
     show a clear violation of the same size. `gain` is what later rounds add to the signal.
     """
     shift, outside = float(best.shift @ best.direction), probes.noise.along(best.direction)
-    enough = np.isfinite(best.mu) and shift * gain <= (_WITHIN_CLAIM if probes.paired else 0.6) * allowed * outside
+    enough = np.isfinite(best.mu) and shift * gain <= (WITHIN_CLAIM if probes.paired else 0.6) * allowed * outside
     if probes.replay.bank.repeats or enough:
         return None
     canary = best.canary.with_both(live=True)
@@ -64,7 +64,7 @@ def _mean_update(probes: Probes, teller: Teller, cast: Cast) -> Vector:
         return total
     for batch in range(1, _MOST_BATCHES + 1):
         entries = teller.ask(teller.kind, [cast.trainer] * _DRAWS, f"mean {batch}")
-        updates = np.stack([teller.update(entry, probes.replay.bank.sends_weights) for entry in entries])
+        updates = np.stack([entry.update(probes.layout, probes.replay.bank.sends_weights) for entry in entries])
         total += updates.mean(0)
         if batch * updates.var(0).sum() / _DRAWS < _LEFT_OVER * (total @ total):
             break

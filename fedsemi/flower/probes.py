@@ -22,7 +22,7 @@ _PAIRS = 2
 _NOISY_PAIRS = 48
 _MOST_ATTEMPTS = 64
 _ROUNDING = 3e-7
-_QUIET = Cast(others="null")
+QUIET = Cast(others="null")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,25 @@ class Measured:
         return float(np.linalg.norm(self.shift))
 
 
+def as_the_server_reads(replay: Replay, seed: int) -> Replay:
+    """Replies that look like changes may be weights, from training that forgets where it began.
+
+    The null update is the reply that leaves the model where it is. The wrong one moves it along itself.
+    """
+    if replay.bank.sends_weights:
+        return replay
+
+    def drift(reading: Replay) -> float:
+        played = [replace(reading, nudged=True).run(QUIET, 1, (seed, "null", draw)) for draw in range(_NOISE_REPLAYS)]
+        return abs(float(np.mean([one.steps[0] @ one.models[0] for one in played])))
+
+    other = replace(replay, bank=replay.bank.as_weights(replay.start.layout))
+    with suppress(AuditError):
+        if drift(other) < drift(replay):
+            return other
+    return replay
+
+
 class Probes:
     def __init__(self, replay: Replay, seed: int, reach: int) -> None:
         """`reach` is the number of rounds that may be replayed."""
@@ -79,7 +98,7 @@ class Probes:
     def settle(self, canary: Canary) -> None:
         """Find out how this program can be probed."""
         try:
-            failed = not np.isfinite(self.play(_QUIET, 0).steps).all()
+            failed = not np.isfinite(self.play(QUIET, 0).steps).all()
         except AuditError:
             failed = True
         self.replay = replace(self.replay, nudged=failed, evaluates=len(self.replay.bank.entries) > 1)
@@ -120,7 +139,7 @@ class Probes:
 
     @cached_property
     def rounding(self) -> float:
-        return _ROUNDING * max(float(np.abs(self.play(_QUIET, 0).models).max()), 1e-6)
+        return _ROUNDING * max(float(np.abs(self.play(QUIET, 0).models).max()), 1e-6)
 
     @cached_property
     def usual(self) -> list[tuple[int, Played]]:
@@ -153,7 +172,7 @@ class Probes:
 
     @cached_property
     def noise(self) -> Noise:
-        steps = np.stack([self.step(_QUIET, stream) for stream in self._noise_streams])
+        steps = np.stack([self.step(QUIET, stream) for stream in self._noise_streams])
         return Noise.of(np.nan_to_num(steps, posinf=0, neginf=0), self.layout, self.rounding)
 
     @cached_property

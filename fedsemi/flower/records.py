@@ -57,8 +57,8 @@ class Layout:
         return [name for name, array in record.items() if self.shapes.get(name) == tuple(array.shape)]
 
     def model_in(self, content: RecordDict) -> ArrayRecord:
-        """A message's first record that holds arrays of the model; an empty one if none does."""
-        for record in content.values():
+        """The record that holds the model: Flower's usual one, or else the first. An empty one if none does."""
+        for record in (content.get("arrays"), *content.values()):
             if type(record) is ArrayRecord and self.shared(record):
                 return record
         return ArrayRecord()
@@ -95,8 +95,16 @@ def same_arrays(first: ArrayRecord, second: ArrayRecord) -> bool:
     )
 
 
+def weight_key(content: RecordDict) -> str:
+    """The metric that most likely is a reply's weight: `num-examples`, or else its largest whole number."""
+    metrics = _metrics_in(content)
+    whole = {name: value for name, value in metrics.items() if type(value) is int}
+    return WEIGHT_KEY if WEIGHT_KEY in metrics else max(whole, key=whole.__getitem__, default=WEIGHT_KEY)
+
+
 def weight_in(content: RecordDict) -> float:
-    """What a reply's weight most likely is: `num-examples`, or else its largest whole-number metric."""
-    metrics = {name: value for record in content.metric_records.values() for name, value in record.items()}
-    weight = metrics.get(WEIGHT_KEY, max((value for value in metrics.values() if type(value) is int), default=1))
-    return float(np.max(weight))
+    return float(np.max(_metrics_in(content).get(weight_key(content), 1)))
+
+
+def _metrics_in(content: RecordDict) -> dict[str, Any]:
+    return {name: value for record in content.metric_records.values() for name, value in record.items()}

@@ -11,7 +11,7 @@ from fedsemi.flower import streams
 from fedsemi.flower.bank import Bank, Entry
 from fedsemi.flower.clients import kind_of, trains
 from fedsemi.flower.deployment import Deployment, Outcome
-from fedsemi.flower.records import WEIGHT_KEY, Vector, copied, copied_message, same_arrays
+from fedsemi.flower.records import Vector, copied, copied_message, same_arrays, weight_key
 from fedsemi.flower.trunk import Start
 
 # Its square is still a float32.
@@ -155,9 +155,10 @@ class _Replaying(Deployment):
         return reply
 
     def _report(self, content: RecordDict) -> None:
+        key = weight_key(content)
         for metrics in content.metric_records.values():
             for name, value in metrics.items():
-                if name == WEIGHT_KEY:
+                if name == key:
                     metrics[name] = self._replay.weight or value
                 elif self._cast.other_metrics:
                     metrics[name] = (2 * np.asarray(value) + 1).tolist()

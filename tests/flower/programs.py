@@ -1,13 +1,14 @@
 """Strategies and mods that are not among the shipped ones. The audits load this file as a user's."""
 
 import os
+import pickle
 import random
 import secrets
 import threading
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 C, N = 0.5, 3
@@ -207,6 +208,28 @@ class SecretSeed(Sound):
         return np.random.default_rng([self.secret, server_round]).normal(size=size)
 
 
+class LateSecretSeed(Sound):
+    secret = None
+
+    def draw(self, server_round, size):
+        self.secret = self.secret or secrets.randbits(128)
+        return np.random.default_rng([self.secret, server_round]).normal(size=size)
+
+
+class SendsControls(Sound):
+    """Another record of the model's shapes comes before the model, and an implausible loss is rejected."""
+
+    def configure_train(self, server_round, arrays, config, grid):
+        controls = ArrayRecord({name: Array(array.numpy() + 1) for name, array in arrays.items()})
+        content = RecordDict({"controls": controls, "arrays": arrays})
+        messages = super().configure_train(server_round, arrays, config, grid)
+        return [Message(content, message.metadata.dst_node_id, "train") for message in messages]
+
+    def aggregate_train(self, server_round, replies):
+        assert all(reply.content["metrics"]["train_loss"] < 4 for reply in replies)
+        return super().aggregate_train(server_round, replies)
+
+
 class LooseClip(Sound):
     def __init__(self):
         super().__init__()
@@ -276,6 +299,21 @@ def share_of_noise(message, context, call_next):
     for name, part in update.items():
         noise = torch.randn(part.shape).numpy() * C / N**0.5
         reply.content["arrays"][name] = Array(before[name].numpy() + factor * part + noise)
+    return reply
+
+
+def saves_its_generator(message, context, call_next):
+    """Sound, but the state from which a round is replayed fixes the noise."""
+    saved = context.state.get("generator")
+    generator = pickle.loads(saved["pickled"]) if saved else np.random.default_rng()
+
+    def seeding(message, context):
+        reply = call_next(message, context)
+        torch.manual_seed(int(generator.integers(2**62)))
+        return reply
+
+    reply = share_of_noise(message, context, seeding)
+    context.state["generator"] = ConfigRecord({"pickled": pickle.dumps(generator)})
     return reply
 
 

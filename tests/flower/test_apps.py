@@ -49,6 +49,22 @@ def test_noise_in_the_train_function_is_drawn_in_every_trial_and_in_both_worlds(
     assert ("noise" in kinds(result)) == (verdict == "refuted")
 
 
+def test_weights_are_not_taken_for_changes_when_training_starts_anew(run, app):
+    scenario, edit = app
+    edit("client_app.py", '    model.load_state_dict(msg.content["arrays"].to_torch_state_dict())\n', "")
+    result = run(scenario, configured() | {"flower.privacy_outside_train": True})
+    assert (result.verdict, kinds(result)) == ("not-refuted", {"metrics"})
+    assert result.rows[0].epsilon_predicted == pytest.approx(result.claim.epsilon, rel=0.1)
+
+
+def test_the_weight_is_set_under_the_name_that_the_app_gives_it(run, app):
+    scenario, edit = app
+    edit("client_app.py", "num-examples", "rows")
+    edit("server_app.py", "FedAvg(", 'FedAvg(weighted_by_key="rows", ')
+    result = run(scenario, configured() | {"flower.privacy_outside_train": True, "flower.weight": 10_000})
+    assert (result.verdict, "sensitivity" in kinds(result)) == ("refuted", True)
+
+
 def test_an_app_whose_clients_lack_the_clipping_mod_is_told_so(run, app):
     scenario, edit = app
     edit("server_app.py", "ServerSide", "ClientSide")

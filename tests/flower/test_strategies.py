@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from fedsemi.errors import AuditError, InputError
 
 LAPLACE = {"privacy.epsilon": 1.0, "privacy.covers": "round"}
+SAVED_GENERATOR = {"flower.mods": ["programs:saves_its_generator"], "training.rounds": 20, "audit.rounds": [20]}
 FEWEST = {"audit.trials": 8, "audit.calibration_trials": 20}
 
 
@@ -24,6 +25,7 @@ def kinds(result):
         ("with_module_state", {"training.rounds": 3, "audit.rounds": [2]}),
         ("Poisson", {"training.dropout": 0.1}),
         ("Evaluates", {}),
+        ("SendsControls", {}),
         ("PlainSum", {"flower.mods": ["programs:share_of_noise", "programs:counts_in_context"]}),
         ("Sound", {"flower.mods": ["programs:seeds_globals"], "privacy.neighbours": "replace"}),
     ],
@@ -84,6 +86,8 @@ def test_a_claim_on_the_run_keeps_the_benefit_of_sampling(run_strategy):
         ("counted", {}, InputError, "not a flwr.serverapp.strategy.Strategy"),
         ("SecretSeed", {}, InputError, "before that round"),
         ("DrawsAhead", {"training.rounds": 3, "audit.rounds": [2]}, InputError, "before that round"),
+        ("LateSecretSeed", {"audit.rounds": [2]}, InputError, "before that round"),
+        ("PlainSum", SAVED_GENERATOR, InputError, "not in context.state"),
         ("Normalises", {}, InputError, "no way to be absent"),
         ("waits", {}, InputError, "waits for more nodes than the 10"),
         ("Sound", {"flower.mods": ["programs:counted"]}, InputError, "is not a mod"),
