@@ -59,8 +59,11 @@ def call_source(data: Data, base: Path, seed: int) -> Dataset:
 
 def _interpret(result: Any, data: Data, origin: str) -> Dataset:
     if isinstance(result, pd.DataFrame):
-        table = from_arrow(pa.Table.from_pandas(result, preserve_index=False), origin)
-        return tabular_dataset(table, data, data.label_column or "label")
+        try:
+            content = pa.Table.from_pandas(result, preserve_index=False)
+        except pa.ArrowException as error:
+            raise InputError(f"{origin}: {error.args[-1]}. Give it one type, as with .astype(str).") from None
+        return tabular_dataset(from_arrow(content, origin), data, data.label_column or "label")
     if isinstance(result, Mapping):
         if any(isinstance(value, _ARRAYS) for value in result.values()):
             return named_arrays(result, data, origin)

@@ -160,7 +160,7 @@ def _read_text(path: Path, wanted: Sequence[tuple[str, str]], header: bool) -> T
 
 def _header(text: str, origin: str, wanted: Sequence[tuple[str, str]]) -> tuple[int, str, list[str]]:
     """The number of lines above the header, its separator and its names."""
-    lines = itertools.islice(io.StringIO(text[: 16 << 20]), _HEADER_WITHIN)
+    lines = list(itertools.islice(io.StringIO(text[: 16 << 20]), _HEADER_WITHIN))
     readings = [
         (number, separator, [name.strip(_PADDING) for name in fields])
         for number, line in enumerate(lines)
@@ -180,6 +180,10 @@ def _header(text: str, origin: str, wanted: Sequence[tuple[str, str]]) -> tuple[
     best = max(readings, key=merit)
     if not wanted:
         return next(reading for reading in readings if reading[1] == best[1] and any(reading[2]))
+    for number, line in enumerate(lines[: best[0] + 1]):
+        fields = next(csv.reader([line], delimiter=best[1], skipinitialspace=True))
+        if len(fields) > 1 and fields[-1].endswith("\n"):
+            raise InputError(f"{origin}, row {number + 1}: the name {fields[-1]!r:.40} has a line break. Remove it.")
     for name, key in wanted:
         if fold(name) not in map(fold, best[2]):
             raise _no_column(origin, name, key, best[2])

@@ -40,6 +40,8 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     if label == client:
         raise InputError(f"data.client_column: {table.names[label]!r} is the label. Name another column.")
     _refuse_totals(table)
+    if client is not None and data.header:
+        _refuse_second_header(table, label, client)
 
     notes: list[str] = []
     labels, classes = _labels(table, label, data, label in textual, notes)
@@ -117,6 +119,12 @@ def _near_twins(column: str, texts: list[str]) -> list[str]:
         if twin != text:
             return [f"Column {column!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart."]
     return []
+
+
+def _refuse_second_header(table: Table, label: int, client: int) -> None:
+    """In files that were joined end to end, its names would pass for a class and a client."""
+    named = [pc.equal(table.text(column), table.names[column]).to_numpy() for column in (label, client)]
+    table.refuse(label, np.logical_and(*named), "repeats the header. Delete the row.")
 
 
 def _refuse_totals(table: Table) -> None:

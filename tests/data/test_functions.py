@@ -60,6 +60,7 @@ def test_random_data_repeats(returning):
     [
         ("None", "gave a NoneType"),
         ("X", "gave a Tensor"),
+        ("pd.DataFrame({'age': [1, '?'], 'label': [0, 1]})", "column age .* one type"),
         ("[(X, Y), (X[:, :1], Y)]", "one shape"),
         ("[{'a': 1, 'b': 2, 'label': 0}][0].keys()", "gave a dict_keys"),
         ("{'train': [{'a': 1, 'b': 2, 'label': 0}] * 3}", "data.drop_columns"),

@@ -169,3 +169,16 @@ def test_purchase_100_needs_no_keys_and_other_bare_tables_one(tmp_path, load):
     with pytest.raises(InputError, match=r"row 1 holds numbers.*data\.header = false"):
         load("bare.csv", clients=2, label_column="1")
     assert load("bare.csv", clients=2, header=False, label_column="5").classes == ("0", "1")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('site,"sex\n(m/f)",label\n' + "a,m,yes\nb,f,no\n" * 20, "row 1: the name 'sex.*line break"),
+        (("site,sex,label\n" + "a,m,yes\nb,f,no\n" * 20) * 2, "row 42.* repeats the header"),
+    ],
+)
+def test_a_wrapped_or_repeated_header_is_named(tmp_path, load, text, words):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(InputError, match=words):
+        load("table.csv", client_column="site")
