@@ -68,7 +68,9 @@ class Noise:
     def twins(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Disjoint pairs of coordinates that receive the same draws, up to a factor."""
         sizes = np.linalg.norm(self.draws, axis=0)
-        noised = np.flatnonzero(sizes**2 > 100 * len(self.draws) * self.floor)
+        # Coordinates of a sparse release match by chance, where few replays move them.
+        dense = (np.diff(self.draws, axis=0) != 0).mean(0) > 0.25
+        noised = np.flatnonzero(dense & (sizes**2 > 100 * len(self.draws) * self.floor))
         units = (self.draws[:, noised] / sizes[noised]).T
         order = np.argsort(units[:, 0])
         free, pairs = np.ones(len(order), bool), []

@@ -230,6 +230,12 @@ class SendsControls(Sound):
         return super().aggregate_train(server_round, replies)
 
 
+class LargestAfterNoise(Sound):
+    def step(self, server_round, updates):
+        step = super().step(server_round, updates)
+        return step * (np.abs(step) >= np.quantile(np.abs(step), 0.9))
+
+
 class LooseClip(Sound):
     def __init__(self):
         super().__init__()

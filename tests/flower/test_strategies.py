@@ -58,6 +58,11 @@ def test_a_fault_is_refuted_and_named(run_strategy, name, overrides, kind, words
     assert words in result.findings[0].message
 
 
+def test_a_sparse_release_is_not_taken_for_repeated_noise(run_strategy):
+    result = run_strategy("LargestAfterNoise", {"data.features": 60})
+    assert (result.verdict, "repeated-noise" in kinds(result)) == ("not-refuted", False)
+
+
 def test_laplace_noise_is_held_to_its_line_and_not_to_a_gaussian_curve(run_strategy):
     sound, faulty = (run_strategy(name, LAPLACE) for name in ("Laplace", "LaplaceOnL2"))
     assert (sound.verdict, sound.claim.epsilon, sound.findings) == ("not-refuted", 1.0, [])
