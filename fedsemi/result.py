@@ -81,6 +81,8 @@ class Result(Record):
     confidence: float
     epsilon_lower: float
     """The best row, corrected for having looked at every row."""
+    epsilon_gaussian: float
+    """The best Gaussian reading, corrected likewise."""
     claim: Claim
     training: Training
     rows: list[Row]

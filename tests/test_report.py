@@ -74,7 +74,9 @@ def made_up_run(
         "timing": TIMING,
         "versions": {"torch": "9.9"},
     }
-    (folder / "result.json").write_text(Result(folder=folder, **values | fields).to_json(), encoding="utf-8")
+    (folder / "result.json").write_text(
+        Result(folder=folder, **{"epsilon_gaussian": 4.3} | values | fields).to_json(), encoding="utf-8"
+    )
     return fedsemi.load(folder)
 
 

@@ -10,6 +10,7 @@ from fedsemi import InputError, Scenario
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import known_keys, parse_overrides, read_draft
 from fedsemi.scenario.sweep import expand
+from fedsemi.scenario.unused import idle_notes
 
 
 def resolved(values=None, **overrides):
@@ -58,6 +59,7 @@ def test_all_problems_are_reported_at_once(tmp_path):
         ({"privacy.mechanism": "ftrl", "training.sampling": "poisson"}, "cyclic"),
         ({"privacy.mechanism": "distributed", "training.sampling": "poisson"}, "fixed cohort"),
         ({"privacy.mechanism": "distributed", "privacy.min_survivors": 11}, "abort"),
+        ({"privacy.mechanism": "distributed", "privacy.min_survivors": 8, "training.dropout": 0.5}, "95% of rounds"),
         ({"audit.rounds": [0]}, "counted from 1"),
         ({"audit.rounds": "uniform"}, '"full"'),
         ({"audit.attacks": ["semi-max"]}, '"full"'),
@@ -98,6 +100,12 @@ def test_defaults_follow_their_context(overrides, key, expected):
     scenario = resolved(**overrides)
     assert value_of(scenario, key) == expected
     assert resolved(tomllib.loads(tomli_w.dumps(scenario.as_dict()))) == scenario
+
+
+def test_a_key_without_effect_is_pointed_out():
+    assert idle_notes(resolved()) == idle_notes(resolved(**{"privacy.mechanism": "none"})) == []
+    (note,) = idle_notes(resolved(**{"server.momentum": 0.5, "audit.canaries": 99}))
+    assert note.endswith("audit.canaries, server.momentum.")
 
 
 def test_an_override_clears_its_rival():
@@ -173,6 +181,7 @@ def test_keys_on_one_axis_move_together_until_one_is_overridden():
         ({"training.rounds": [5, 0]}, "At training.rounds = 0"),
         ({"privacy.noise": [1]}, "unknown key"),
         ({"seed, training.rounds": [[1, 2], [3]]}, "needs 2 values"),
+        ({"server.momentum": [0.5, 0.9]}, "no effect in any cell"),
         ({"seed": 3}, "list of the values"),
         ({"compute.workers": [0, 1]}, "cannot be swept"),
         ({"seed": list(range(200)), "training.rounds": list(range(1, 200))}, "limit is 1,000"),

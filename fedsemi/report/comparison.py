@@ -44,7 +44,7 @@ class Entry:
             "p_value": result.p_value,
             "epsilon_lower": result.epsilon_lower,
             "confidence": result.confidence,
-            "epsilon_gaussian": max(row.epsilon_gaussian for row in result.rows),
+            "epsilon_gaussian": result.epsilon_gaussian,
             "epsilon_ceiling": best.epsilon_ceiling,
             **{f"claim_{name}": value for name, value in result.claim},
             "training_epsilon": result.training.epsilon,

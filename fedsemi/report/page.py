@@ -53,7 +53,7 @@ def run_page(result: Result) -> Page:
         scenario=scenario,
         scenario_toml=tomli_w.dumps(settings),
         best=strongest(result.rows),
-        gaussian=max(row.epsilon_gaussian for row in result.rows),
+        gaussian=result.epsilon_gaussian,
         attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
         views=grouped(rows_by_attack(result), lambda attack: ATTACKS[attack].view),
         stronger_observer=wording.stronger_observer(result, scenario),

@@ -150,8 +150,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
     for cell in sweep.cells:
         figures = ["failed", *["–"] * 6]
         if result := cell.result:
-            gaussian = max(row.epsilon_gaussian for row in result.rows)
-            epsilons = (result.claim.epsilon, result.epsilon_lower, gaussian, result.training.epsilon)
+            epsilons = (result.claim.epsilon, result.epsilon_lower, result.epsilon_gaussian, result.training.epsilon)
             figures = [
                 result.verdict,
                 result.claim.covers,

@@ -24,6 +24,7 @@ from fedsemi.stats.roc import auc, tpr_at_fpr
 class Reading:
     row: Row
     corrected_epsilon: float
+    corrected_gaussian: float
     p_value: float | None
     """Corrected for every row and look."""
 
@@ -84,8 +85,8 @@ class Analyst:
             epsilon_predicted=None if distance is None else predicted_epsilon(distance, delta),
             tau_hit_rate=None if hits is None else float(np.count_nonzero(hits) / len(hits)),
         )
-        corrected = row.epsilon_lower if self.rows == 1 else scores.epsilon(delta, level / self.rows)
-        return Reading(row, corrected, self.p_value(scores))
+        strict = level / self.rows
+        return Reading(row, scores.epsilon(delta, strict), scores.gaussian_epsilon(delta, strict), self.p_value(scores))
 
 
 def predicted_epsilon(distance: float, delta: float) -> float:

@@ -129,6 +129,7 @@ class _Audit:
             p_value=p_value,
             confidence=scenario.audit.confidence,
             epsilon_lower=headline,
+            epsilon_gaussian=max(reading.corrected_gaussian for reading in readings),
             claim=self.description.claim,
             training=self.description.training.model_copy(update=self.training),
             rows=rows,

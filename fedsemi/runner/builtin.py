@@ -17,7 +17,9 @@ from fedsemi.runner.inputs import Inputs
 from fedsemi.runner.memory import checked_memory
 from fedsemi.runner.subject import Description, Site
 from fedsemi.runner.trunk import Trunk
+from fedsemi.scenario.defaults import abort_rate
 from fedsemi.scenario.schema import Scenario
+from fedsemi.scenario.unused import idle_notes
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class BuiltinSubject:
 
     def _notes(self) -> Iterator[str]:
         scenario = self.scenario
+        if scenario.privacy.mechanism == "distributed" and (aborted := abort_rate(scenario)) > 0.05:
+            yield f"{aborted:.0%} of rounds have too few replies and are aborted. That lowers accuracy and the bound."
+        yield from idle_notes(scenario)
         yield from self.inputs.raw_split.notes
         spans = scenario.audit.horizon not in (1, "auto") or scenario.audit.release_every > 1
         if scenario.audit.game == "replay" and (spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled):

@@ -10,12 +10,13 @@ from fedsemi.scenario import checks
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import describe_problems
 from fedsemi.scenario.schema import Scenario
+from fedsemi.scenario.unused import idle_notes
 
 
 def subject_of(scenario: Scenario, origin: str, cache: InputCache) -> Subject:
     """Reads the data, and trains nothing."""
     if scenario.audit.game == "mean":
-        return MeanSubject(Description(resolve(scenario)))
+        return MeanSubject(Description(resolve(scenario), notes=idle_notes(resolve(scenario))))
     if scenario.flower.in_use:
         from fedsemi.runner.own_code import own_code_subject
 

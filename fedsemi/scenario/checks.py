@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fedsemi.scenario.catalog import ATTACKS, MEAN_GAME_ATTACKS
-from fedsemi.scenario.defaults import needs_calibration
+from fedsemi.scenario.defaults import abort_rate, needs_calibration
 from fedsemi.scenario.inputs import input_problems
 from fedsemi.scenario.own_code import own_code_problems
 from fedsemi.scenario.schema import Scenario
@@ -111,6 +111,12 @@ def _mechanism(scenario: Scenario) -> Iterator[Problem]:
                 "privacy.min_survivors",
                 f"every round would abort. Use at most the cohort's size, {training.clients_per_round}.",
                 ("training.clients_per_round",),
+            )
+        elif (aborted := abort_rate(scenario)) > 0.5:
+            yield Problem(
+                "privacy.min_survivors",
+                f"{aborted:.0%} of rounds would get fewer replies and abort. Lower it, or training.dropout.",
+                ("training.clients_per_round", "training.dropout"),
             )
 
 

@@ -1,6 +1,8 @@
 """Defaults that follow their context."""
 
 import math
+from collections.abc import Iterator
+from itertools import accumulate, islice
 from typing import Any
 
 from fedsemi.scenario.catalog import ATTACKS
@@ -54,21 +56,26 @@ def _privacy(privacy: Privacy, training: Training) -> Privacy:
     if privacy.target_epsilon is None and privacy.epsilon is None:
         defaults["noise_multiplier"] = 1.0
     if privacy.mechanism == "distributed":
-        defaults["min_survivors"] = _usual_survivors(training.clients_per_round, training.dropout)
+        defaults["min_survivors"] = _usual_survivors(training)
     return privacy.with_defaults(**defaults)
 
 
-def _usual_survivors(cohort: int, dropout: float) -> int:
+def abort_rate(scenario: Scenario) -> float:
+    """The share of `distributed` rounds that get fewer replies than `privacy.min_survivors`."""
+    return sum(islice(_reply_chances(scenario.training), scenario.privacy.min_survivors))
+
+
+def _usual_survivors(training: Training) -> int:
     """The largest number of replies that all but `_ABORT_RATE` of rounds reach."""
-    if dropout == 0:
-        return cohort
-    below = 0.0
+    return max(1, sum(below <= _ABORT_RATE for below in accumulate(_reply_chances(training))))
+
+
+def _reply_chances(training: Training) -> Iterator[float]:
+    """Of 0, 1, … replies, short of the whole cohort."""
+    cohort, dropout = training.clients_per_round, training.dropout
     for replies in range(cohort):
         ways = math.lgamma(cohort + 1) - math.lgamma(replies + 1) - math.lgamma(cohort - replies + 1)
-        below += math.exp(ways + replies * math.log1p(-dropout) + (cohort - replies) * math.log(dropout))
-        if below > _ABORT_RATE:
-            return max(1, replies)
-    return cohort
+        yield dropout and math.exp(ways + replies * math.log1p(-dropout) + (cohort - replies) * math.log(dropout))
 
 
 def _audit(scenario: Scenario) -> Audit:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 from fedsemi.scenario.catalog import ATTACKS, CANARIES, MECHANISMS
 from fedsemi.scenario.inputs import Data, Model
 from fedsemi.scenario.own_code import Flower
-from fedsemi.scenario.table import MAX_CANARIES, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
+from fedsemi.scenario.table import MAX_CANARIES, MAX_CLIENTS, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
@@ -47,7 +47,7 @@ class Training(Table):
 
     rounds: Annotated[Count, Field(le=MAX_ROUNDS)] = 30
     """Aggregation rounds."""
-    clients_per_round: Count = 10
+    clients_per_round: Annotated[Count, Field(le=MAX_CLIENTS)] = 10
     """The cohort's size, or its expected size under `poisson`. By default at most the population."""
     sampling: Literal["poisson", "fixed", "cyclic"] = "poisson"
     """How a cohort is drawn. By default `fixed` under `distributed` and `cyclic` under `ftrl`."""
@@ -103,7 +103,7 @@ class Privacy(Table):
     """`adaptive`: the rate at which the clip norm moves."""
     count_noise: Positive | None = None
     """`adaptive`: the noise on the count. By default the larger of cohort / 20 and twice the multiplier."""
-    min_survivors: Count | None = None
+    min_survivors: Annotated[Count, Field(le=MAX_CLIENTS)] | None = None
     """`distributed`: a round with fewer replies is aborted. By default what 99% of rounds reach."""
 
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedsemi.errors import InputError
+from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import Draft, axis_keys, describe_problems, known_keys, unknown_key
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.table import MAX_SWEEP_CELLS, Problem
+from fedsemi.scenario.unused import idle_keys
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ def expand(draft: Draft) -> list[Cell]:
             for problem, labels in faults.items()
         ]
         raise InputError(describe_problems(draft.origin, located))
+    idle = set.intersection(*(idle_keys(resolve(cell.scenario)) for cell in cells.values()))
+    if found := [Problem(key, "has no effect in any cell. Take it out of the sweep.") for key in axes if key in idle]:
+        raise InputError(describe_problems(draft.origin, found))
     return list(cells.values())
 
 

@@ -118,6 +118,7 @@ def test_auto_spends_its_trials_on_the_round_predicted_to_leak_most(audit):
     assert [row.round for row in every.rows] == [1, 2, 3, 4, 5, 6]
     best = max(every.rows, key=lambda row: row.epsilon_predicted)
     assert chosen.rows == [best] and chosen.predicted_by_round[best.round] == best.epsilon_predicted
+    assert every.epsilon_gaussian < max(row.epsilon_gaussian for row in every.rows)
     assert every.epsilon_lower < max(row.epsilon_lower for row in every.rows)
 
 

@@ -116,6 +116,11 @@ def test_one_run(audit, monkeypatch):
     assert audit(settings).verdict == "refuted"
 
 
+def test_one_run_exposes_a_system_without_privacy(audit):
+    (row,) = audit({"audit.game": "one-run", "audit.canaries": 1000, "privacy.mechanism": "none"}).rows
+    assert row.epsilon_lower == pytest.approx(row.epsilon_ceiling) and row.auc > 0.99
+
+
 @pytest.mark.parametrize("settings", [{}, {"audit.game": "one-run", "audit.canaries": 160}], ids=["replay", "one-run"])
 def test_false_alarm_rate_of_whole_audits(audit, settings):
     """The mechanism is exactly Gaussian, so a p-value below 0.1 should come one time in ten at most."""

@@ -142,8 +142,8 @@ STEP = dp.PoissonSampledDpEvent(0.5, GAUSSIAN)
         ("adaptive", {"training.sampling": "fixed", "privacy.count_noise": 3.0}, (ADAPTIVE,), (ADAPTIVE, 7)),
         ("local", {}, (GAUSSIAN,), (GAUSSIAN, 7)),
         ("distributed", {"privacy.min_survivors": 6}, (SURVIVING,), (SURVIVING, 7)),
-        ("ftrl", {}, (GAUSSIAN, 3), (GAUSSIAN, tree_sensitivity(30, 7))),
-        ("ftrl", {"data.clients": 23}, (GAUSSIAN, 3), (GAUSSIAN, tree_sensitivity(23, 7))),
+        ("ftrl", {"audit.rounds": [1, 7]}, (GAUSSIAN, 3), (GAUSSIAN, tree_sensitivity(30, 7))),
+        ("ftrl", {"data.clients": 23, "audit.rounds": [5]}, (GAUSSIAN, 2), (GAUSSIAN, tree_sensitivity(23, 7))),
         ("dp-sgd", {}, (STEP, 2), (STEP, 14)),
         ("dp-sgd", {"training.sampling": "cyclic", "training.local_steps": 5}, (STEP, 5), (STEP, 15)),
     ],
@@ -170,6 +170,12 @@ def test_the_record_level_claim_covers_every_client():
     }
     assert subject.description.claim.epsilon == pytest.approx(max(each.values()), abs=0.01)
     assert each[subject.mechanism.client_rows[subject.mechanism.hosts[0]]] == max(each.values())
+
+
+def test_a_sampled_canary_record_is_hosted_by_a_client_that_gets_a_turn():
+    settings = {"privacy.mechanism": "dp-sgd", "data.alpha": 0.5, "canary.participation": "sampled"}
+    mechanism = small_subject(settings | {"training.sampling": "cyclic", "training.clients_per_round": 1}).mechanism
+    assert mechanism.hosts.max() < 4 and len(mechanism.exposures("run")) <= 4
 
 
 @pytest.mark.parametrize("mechanism", ["central", "adaptive", "local", "distributed", "ftrl", "dp-sgd"])

@@ -1,4 +1,4 @@
-"""`semi` where the server's hidden state cannot be undone: features of each step, for a score fitted on calibration trials."""
+"""`semi` where the server's state cannot be undone: features of each step, to which a score is fitted."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,7 +10,7 @@ from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases
 
 
 def step_features(seen: Releases, direction: Tensor) -> Tensor:
-    """Each step's projection on `direction`, then each one's squared norm: some faults change only the noise's scale."""
+    """Each step's projection on `direction`, then its squared norm: some faults change only the noise's scale."""
     steps = [after - before for before, after in pairwise(seen.values)]
     return torch.stack([step @ direction for step in steps] + [step.square().sum(1) for step in steps], 1)
 

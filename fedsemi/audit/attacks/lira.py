@@ -1,4 +1,7 @@
-"""LiRA (Carlini et al. 2022): two Gaussians on the last model's confidence. Calibration trials are its shadow models."""
+"""LiRA (Carlini et al. 2022): two Gaussians on the last model's confidence.
+
+Calibration trials are its shadow models.
+"""
 
 from collections.abc import Sequence
 

@@ -20,6 +20,7 @@ from fedsemi.audit.observer import Briefing, Releases
 from fedsemi.audit.study import Study
 from fedsemi.federation.evaluation import Quality, evaluate
 from fedsemi.federation.honest import FreshTraining, train_many
+from fedsemi.federation.mechanisms.plain import Plain
 from fedsemi.federation.sampling import Cohort
 from fedsemi.federation.system import State
 from fedsemi.federation.updates import Updates
@@ -122,7 +123,11 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
             continue
         state = study.seen_before(round_)
         units = canaries.units(round_, state, torch.arange(len(eligible), device=system.device))
-        units *= unit_weights(system, units, canaries.rows[eligible], state.mechanism)
+        weights = unit_weights(system, units, canaries.rows[eligible], state.mechanism)
+        units *= weights
+        # Without privacy, the canaries' seats count in the divisor too.
+        seats = chance * float(weights.sum()) if isinstance(system.mechanism, Plain) else 0.0
+        dilution = 1 + seats / system.mechanism.divisor
         others = expected * units.sum(0, keepdim=True)
         squares = units.square().sum(1)
         # Beyond one canary a dimension, they must overlap, and the others act as noise.
@@ -134,7 +139,7 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
             )
             ratio = pair.log_ratio(units, window.centre + others)
             # `others` took off the expected part of each canary's own unit too.
-            ratios += ratio(total(sums[step] for step in window.steps)) + expected * ratio.distance
+            ratios += ratio(dilution * total(sums[step] for step in window.steps)) + expected * ratio.distance
             distances += ratio.distance
         scores[eligible] += mixed(ratios, chance, distances if _replaces(study) else None)
     return scores

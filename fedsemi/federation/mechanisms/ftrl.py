@@ -37,9 +37,14 @@ class Ftrl(Mechanism):
         return spans
 
     def exposures(self, covers: Covers) -> list[Exposure]:
-        rounds = self.scenario.training.rounds
-        # Round 1 lies in a node of every level, and no round in more.
-        squared_sensitivity = rounds.bit_length() if covers == "round" else _repeated(self.sampler, rounds)
+        audited = self.scenario.audit.rounds
+        if covers == "run":
+            squared_sensitivity = _repeated(self.sampler, self.scenario.training.rounds)
+        else:
+            # Round 1 lies in a node of every level, and no round in more.
+            squared_sensitivity = max(
+                len(self.windows(round_)) for round_ in (audited if isinstance(audited, list) else [1])
+            )
         return [replace(super().exposures("round")[0], count=squared_sensitivity)]
 
 

@@ -40,6 +40,9 @@ class Distributed(Local):
     def min_survivors(self) -> int:
         return self.scenario.privacy.min_survivors or self.sampler.size
 
+    def noise_variance(self, memory: Memory) -> float:
+        return self.share**2 * max(self.sampler.expected_replies, self.min_survivors)
+
     def release(self, sums: Sums, round_: int, memory: Memory, rng: Rng) -> Release:
         aborted = sums.tally < self.min_survivors
         return replace(super().release(sums, round_, memory, rng), aborted=aborted if aborted.any() else None)
