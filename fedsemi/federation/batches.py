@@ -42,6 +42,11 @@ class Shards:
     def sizes(self) -> Tensor:
         return self.offsets.diff()
 
+    @cached_property
+    def squares(self) -> Tensor:
+        """The squared norm of each row of `features`. DP-SGD needs it at every step."""
+        return _squares(self.features)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -60,6 +65,8 @@ class Batch:
     mask: Tensor
     """True for real rows, false for padding."""
     divisor: Tensor
+    squares: Tensor | None = None
+    """Each row's squared norm, in a batch for DP-SGD."""
     planted: tuple[Tensor, Tensor] | None = None
     """One more per-example gradient, and whether each client's step sampled it."""
 
@@ -111,13 +118,18 @@ def poisson_batches(
 
     for rows, mask in samples():
         if extra is None:
-            yield Batch(*shards.gather(rows), mask, divisor)
+            yield Batch(*shards.gather(rows), mask, divisor, shards.squares[rows])
             continue
         sampled = rng.uniform(len(clients)) < rates
         if extra.gradient is not None:
-            yield Batch(*shards.gather(rows), mask, divisor, (extra.gradient, sampled))
+            yield Batch(*shards.gather(rows), mask, divisor, shards.squares[rows], (extra.gradient, sampled))
             continue
         assert extra.features is not None and extra.labels is not None
-        features, labels = shards.gather(torch.cat([rows, rows[:, :1]], 1))
-        features[:, -1], labels[:, -1] = extra.features, extra.labels
-        yield Batch(features, labels, torch.cat([mask, sampled[:, None]], 1), divisor)
+        rows = torch.cat([rows, rows[:, :1]], 1)
+        (features, labels), squares = shards.gather(rows), shards.squares[rows]
+        features[:, -1], labels[:, -1], squares[:, -1] = extra.features, extra.labels, _squares(extra.features)
+        yield Batch(features, labels, torch.cat([mask, sampled[:, None]], 1), divisor, squares)
+
+
+def _squares(features: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(features.reshape(len(features), -1).float(), dim=1).square_()

@@ -89,7 +89,9 @@ class LocalTraining:
         for alike, rows in zip(order.split(counts), sizes.split(counts), strict=True):
             longest = int(rows[-1])
             batch_values = min(size, longest) * shards.features[0].numel()
-            for members in alike.split(self.trainer.clients_at_once(batch_values, clients.device.type)):
+            at_once = self.trainer.clients_at_once(batch_values, clients.device.type)
+            # Equal groups: a small remainder would pay a whole group's overhead.
+            for members in alike.tensor_split(max(round(len(alike) / at_once), 1)):
                 yield members, longest
 
 

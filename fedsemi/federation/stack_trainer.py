@@ -74,8 +74,8 @@ class StackTrainer:
         divisor = batch.divisor.view(-1, 1, 1)
         shares = batch.mask.unsqueeze(1) / divisor
         if privacy:
-            assert rng is not None
-            shares *= clip_factors(_gradient_norms(inputs, errors), privacy.clip_norm).unsqueeze(1)
+            assert rng is not None and batch.squares is not None
+            shares *= clip_factors(_gradient_norms(batch.squares, inputs, errors), privacy.clip_norm).unsqueeze(1)
             noise_step = -rate * privacy.noise_multiplier * privacy.clip_norm / divisor
             for tensor in tensors:
                 tensor.addcmul_(rng.normal(*tensor.shape), noise_step)
@@ -109,15 +109,8 @@ def _forward(weights: list[Tensor], biases: list[Tensor], rows: Tensor) -> list[
     return activations
 
 
-def _gradient_norms(inputs: list[Tensor], errors: list[Tensor]) -> Tensor:
+def _gradient_norms(row_squares: Tensor, inputs: list[Tensor], errors: list[Tensor]) -> Tensor:
     """A linear layer's per-example gradient is error ⊗ (input, 1), so its norm needs no gradient."""
-    squares = [
-        error.square().sum(1) * (_squared_columns(activation) + 1)
-        for activation, error in zip(inputs, errors, strict=True)
-    ]
-    return torch.stack(squares).sum(0).sqrt_()
-
-
-def _squared_columns(activation: Tensor) -> Tensor:
-    # vector_norm is vectorised along contiguous memory only.
-    return vector_norm(activation.mT, dim=2).square_() if activation.stride(1) == 1 else activation.square().sum(1)
+    input_squares = [row_squares, *(activation.square().sum(1) for activation in inputs[1:])]
+    layers = [error.square().sum(1).mul_(squares + 1) for squares, error in zip(input_squares, errors, strict=True)]
+    return sum(layers[1:], layers[0]).sqrt_()

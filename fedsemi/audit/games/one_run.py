@@ -74,10 +74,12 @@ class _Canaries:
     def _make_directions(self, round_: int) -> Tensor:
         count, size = len(self.eligible(round_)), self._system.model.size
         directions = self._system.rng("canaries", round_).normal(count, size)
-        if 2 * count <= size:
+        # With many dimensions to each canary and client, random directions are quiet and orthogonal enough.
+        crowded = size < max(25 * count, 500 * self._system.sampler.size)
+        if crowded and 2 * count <= size:
             directions = quiet_directions(self._trunk, round_, directions)
         # Orthogonal canaries do not blur one another.
-        if count <= min(size, _MOST_ORTHOGONAL):
+        if crowded and count <= min(size, _MOST_ORTHOGONAL):
             directions = torch.linalg.qr(directions.T).Q.T.contiguous()
         return directions.mul_(oversized_norm(self._trunk, round_) / directions.norm(dim=1, keepdim=True))
 
