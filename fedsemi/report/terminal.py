@@ -100,7 +100,7 @@ def plain_console() -> Console:
 
 
 def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    table = Table(box=box.SIMPLE_HEAD, padding=0)
     for heading in headings:
         table.add_column(Text(heading), justify="right")
     for row in rows:
