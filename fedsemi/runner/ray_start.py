@@ -46,6 +46,8 @@ def quiet_environment(home: str) -> Iterator[None]:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     environment = _QUIET | {
         "HOME": home,
+        # A cluster that `ray.init` did not start would still report that its reports are off.
+        "RAY_USAGE_STATS_REPORT_URL": "",
         "FEDSEMI_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
