@@ -49,7 +49,7 @@ class AuditingClient:
 
     def updates(self, state: State, seat: Cohort, present: bool, honest: HonestClients, rng: Rng) -> Updates:
         system, canary = self.system, self.canary
-        replaces = system.scenario.privacy.neighbours == "replace"
+        replaces = system.scenario.replaces
         anchor = self.anchors.get(state.round + 1)
         if system.local.privacy:
             start = state if anchor is None else replace(state, parameters=anchor)

@@ -104,7 +104,7 @@ class Study:
     def distances(self, units: Tensor, round_: int) -> Tensor:
         """How far each unit stands out of this round's sum, as a squared Mahalanobis distance."""
         reference = self.reference(round_)
-        replaces = self.scenario.privacy.neighbours == "replace"
+        replaces = self.scenario.replaces
         return reference.pair().distance(units - reference.mean if replaces else units)
 
 

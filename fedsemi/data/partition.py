@@ -25,6 +25,10 @@ class Partition:
     def sizes(self) -> Rows:
         return np.diff(self.offsets)
 
+    @property
+    def mean_size(self) -> int:
+        return max(round(self.sizes.mean()), 1)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -53,7 +53,7 @@ def _by_weight(bank: Bank) -> list[int]:
 
 
 def _partitions(probes: Probes, scenario: Scenario, hosts: list[int]) -> Choice:
-    bank, replaces = probes.replay.bank, scenario.privacy.neighbours == "replace"
+    bank, replaces = probes.replay.bank, scenario.replaces
 
     def canary(host: int) -> Canary:
         update, absent = bank.update(host), Cast(host)
@@ -83,7 +83,7 @@ def _updates(probes: Probes, scenario: Scenario, hosts: list[int]) -> Choice:
 
     def canary(shape: str, vector: Vector, norm: float) -> Canary:
         update = unit(vector) * norm
-        opposite = -update if scenario.privacy.neighbours == "replace" else None
+        opposite = -update if scenario.replaces else None
         return Canary(Cast(hosts[0], update), Cast(hosts[0], opposite), shape)
 
     probes.settle(canary("spread", signs, base * _SCALES[1]))

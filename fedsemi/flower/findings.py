@@ -196,7 +196,7 @@ class Diagnosis:
 
     @cached_property
     def _sides(self) -> int:
-        return 2 if self.scenario.privacy.neighbours == "replace" else 1
+        return 2 if self.scenario.replaces else 1
 
     @cached_property
     def _signal(self) -> float:

@@ -85,6 +85,8 @@ class Analyst:
             epsilon_predicted=None if distance is None else predicted_epsilon(distance, delta),
             tau_hit_rate=None if hits is None else float(np.count_nonzero(hits) / len(hits)),
         )
+        if self.rows == 1:
+            return Reading(row, row.epsilon_lower, row.epsilon_gaussian, self.p_value(scores))
         strict = level / self.rows
         return Reading(row, scores.epsilon(delta, strict), scores.gaussian_epsilon(delta, strict), self.p_value(scores))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedsemi.errors import AuditError, DivergedError
 from fedsemi.federation.system import State, System
 from fedsemi.files import write_atomically
+from fedsemi.result import insertion_name
 
 _PARTS = ("server-state", "snapshots")
 
@@ -60,4 +61,4 @@ class Trunk:
             ) from None
 
     def _path(self, part: str, round_: int) -> Path:
-        return self._folder / part / f"round-{round_:04d}.safetensors"
+        return self._folder / part / f"{insertion_name(round_)}.safetensors"

@@ -157,7 +157,7 @@ def _one_run(scenario: Scenario) -> Iterator[Problem]:
         )
     if scenario.canary.kind not in ("update", "natural", "mislabelled"):
         yield Problem("canary.kind", '"one-run" takes "update", "natural" or "mislabelled" canaries.')
-    elif scenario.canary.kind != "update" and scenario.privacy.neighbours == "replace":
+    elif scenario.canary.kind != "update" and scenario.replaces:
         yield Problem("canary.kind", 'under "replace", "one-run" takes "update" canaries alone.')
     if scenario.sampled and scenario.training.sampling == "cyclic":
         yield Problem("canary.participation", 'a "cyclic" schedule has no turns for canaries. Use "once".')

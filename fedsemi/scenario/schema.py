@@ -204,6 +204,10 @@ class Scenario(Table):
         return self.privacy.mechanism == "dp-sgd"
 
     @property
+    def replaces(self) -> bool:
+        return self.privacy.neighbours == "replace"
+
+    @property
     def sampled(self) -> bool:
         return self.canary.participation == "sampled"
 

@@ -12,7 +12,7 @@ def _log_ratio(briefing: Briefing, rounds: Sequence[int]) -> Evidence:
     reference = study.reference(last)
     unit = sum((study.canary_unit(briefing.canary, round_) for round_ in rounds), torch.zeros_like(reference.mean))
     unit /= len(rounds)
-    if study.scenario.privacy.neighbours == "replace" and briefing.canary.vector is None:
+    if study.scenario.replaces and briefing.canary.vector is None:
         unit -= reference.mean
     ratio = reference.pair(last, last).log_ratio(reference.law.canary_units * unit)
     centre = study.state_after(last).parameters

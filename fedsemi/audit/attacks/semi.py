@@ -104,7 +104,7 @@ def _round_test(briefing: Briefing, round_: int) -> tuple[set[int], Callable[[Su
     if chance == 0:
         return set(), lambda sums, models: models.new_zeros(1)
     spans, shift = windows(briefing, round_), _shift(briefing, round_)
-    mirrored = system.scenario.sampled and _replaces(briefing) and not _stands_in(briefing)
+    mirrored = system.scenario.sampled and briefing.study.scenario.replaces and not _stands_in(briefing)
 
     def make(unit: Tensor) -> Callable[[Sums], Tensor]:
         ratios = {span.steps: span.pair.log_ratio(shift(unit), span.centre) for span in spans}
@@ -132,17 +132,13 @@ def _shift(briefing: Briefing, round_: int) -> Callable[[Tensor], Tensor]:
 def _absent_unit(briefing: Briefing, round_: int) -> Tensor | float:
     if _stands_in(briefing):
         return briefing.study.reference(round_).mean
-    if _replaces(briefing) and not briefing.study.scenario.sampled:
+    if briefing.study.scenario.replaces and not briefing.study.scenario.sampled:
         return -briefing.study.canary_unit(briefing.canary, round_)
     return 0.0
 
 
-def _replaces(briefing: Briefing) -> bool:
-    return briefing.study.scenario.privacy.neighbours == "replace"
-
-
 def _stands_in(briefing: Briefing) -> bool:
-    return _replaces(briefing) and briefing.canary.vector is None
+    return briefing.study.scenario.replaces and briefing.canary.vector is None
 
 
 SEMI = Attack(log_ratios)

@@ -33,7 +33,7 @@ def choose(study: Study, insertion: Insertion) -> Canary:
         real.data.features[:1],
         torch.lerp(low, high, system.rng("crafted").uniform(1, *low.shape).float()),
     ]
-    rows = 1 if study.scenario.record_level else max(round(study.split.clients.sizes.mean()), 1)
+    rows = 1 if study.scenario.record_level else study.split.clients.mean_size
     copies, label = real.data.rows.new_zeros(rows), real.data.labels[:1]
     contenders = [real]
     for start in starts:

@@ -18,7 +18,7 @@ def choose(study: Study, insertion: Insertion) -> Canary:
     for round_ in insertion.spaced():
         direction = quiet_directions(study, round_, direction)
         norm = max(norm, oversized_norm(study, round_))
-    return Canary(max(round(study.split.clients.sizes.mean()), 1), vector=direction * norm)
+    return Canary(study.split.clients.mean_size, vector=direction * norm)
 
 
 def quiet_directions(study: Study, round_: int, directions: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class _Canaries:
         self.included = system.rng("coins").uniform(self.count) < 0.5
         self._directions = lru_cache(maxsize=1)(self._make_directions)
         self._data = None
-        self.rows = torch.full_like(self._all, max(round(trunk.split.clients.sizes.mean()), 1))
+        self.rows = torch.full_like(self._all, trunk.split.clients.mean_size)
         if trunk.scenario.canary.kind != "update":
             data = trunk.mocks(trunk.split.candidates, self.count, "canary")
             wrong = trunk.scenario.canary.kind == "mislabelled"
@@ -89,7 +89,7 @@ def play_one_run(trunk: Study, insertion: Insertion, advance: Callable[[], None]
     system, last = trunk.system, trunk.scenario.training.rounds
     canaries, rng = _Canaries(trunk, insertion), system.rng("one-run")
     # Absent, a canary keeps its seat and sends a null update, or under `replace` the opposite one.
-    signs = torch.where(canaries.included, 1.0, -1.0 if _replaces(trunk) else 0.0)
+    signs = torch.where(canaries.included, 1.0, -1.0 if trunk.scenario.replaces else 0.0)
 
     def send(state: State, cohort: Cohort) -> list[Updates]:
         groups = [FreshTraining(system).updates(state, cohort, rng)]
@@ -118,7 +118,7 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
     briefing = Briefing(study, Canary(1, vector=torch.zeros_like(seen.values[0])), released, own_models=False)
     sums = step_sums(briefing, set(range(len(released) - 1)), study.reference(1).law.gain)(seen)
     scores, chance = canaries.rows.new_zeros(canaries.count, dtype=torch.float64), canaries.chance()
-    expected = 0.0 if _replaces(study) else chance / 2
+    expected = 0.0 if study.scenario.replaces else chance / 2
     for round_ in range(1, last + 1):
         advance()
         if not len(eligible := canaries.eligible(round_)):
@@ -143,9 +143,5 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
             # `others` took off the expected part of each canary's own unit too.
             ratios += ratio(dilution * total(sums[step] for step in window.steps)) + expected * ratio.distance
             distances += ratio.distance
-        scores[eligible] += mixed(ratios, chance, distances if _replaces(study) else None)
+        scores[eligible] += mixed(ratios, chance, distances if study.scenario.replaces else None)
     return scores
-
-
-def _replaces(study: Study) -> bool:
-    return study.scenario.privacy.neighbours == "replace"

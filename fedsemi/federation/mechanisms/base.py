@@ -100,7 +100,7 @@ class Mechanism:
 
     def exposures(self, covers: Covers) -> list[Exposure]:
         """The claim, for each kind of client. Empty where nothing is claimed."""
-        single = Exposure(self.noise_multiplier, replace=self.scenario.privacy.neighbours == "replace")
+        single = Exposure(self.noise_multiplier, replace=self.scenario.replaces)
         if covers == "round":
             return [single]
         return [replace(single, count=self.sampler.most_participations(self.scenario.training.rounds))]
