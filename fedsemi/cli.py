@@ -1,5 +1,6 @@
 """The command line. It parses, calls the Python API and prints; each command imports what it needs."""
 
+import gc
 import io
 import json
 import signal
@@ -181,4 +182,9 @@ def main() -> None:
     # Results hold ε and δ, which not every terminal's encoding has.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="fedsemi")
+    # Importing torch makes a million objects. Searching them for cycles, again and again and at exit, takes a second.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="fedsemi")
+    finally:
+        gc.freeze()

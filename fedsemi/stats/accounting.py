@@ -111,7 +111,10 @@ def _loss_distribution(exposure: Exposure, coarseness: float) -> Any:
     # Losses grow as 1/z², and with the number of releases; a grid that does not grow too fills the memory.
     mu = exposure.unsampled.mu / math.sqrt(exposure.count)
     spread = mu * (mu / 2 + 10) * math.sqrt(max(exposure.count * exposure.rate, 1.0))
-    step = _FINE_GRID * coarseness * max(1.0, spread / 40) * min(1.0, max(mu * 5, 0.01))
+    finest = _FINE_GRID * max(1.0, spread / 40) * min(1.0, max(mu * 5, 0.01))
+    # A hundredth of one release's deviation moves ε in its fifth digit, and the accountant is slow on finer grids.
+    deviation = exposure.rate * mu
+    step = max(finest * coarseness, min(deviation / 100, 10 * finest))
     relation = NeighboringRelation.REPLACE_ONE if exposure.replace else NeighboringRelation.ADD_OR_REMOVE_ONE
     single = privacy_loss_distribution.from_gaussian_mechanism(
         exposure.noise_multiplier,
