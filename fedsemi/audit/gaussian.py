@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
+from torch.nn import functional
+
+from fedsemi.federation.products import matmul
 
 _COLUMNS_AT_ONCE = 4096
 # Below this share of the largest eigenvalue, float32 resolves nothing.
@@ -25,7 +28,10 @@ class Spectrum:
         """Of rowsᵀ·rows + floor·I. The basis takes over the memory of `rows`."""
         if len(rows) > rows.shape[1]:
             rows = torch.linalg.qr(rows, mode="r").R
-        gram = rows @ rows.T
+        return cls._of_gram(rows, matmul(rows, rows.T), floor)
+
+    @classmethod
+    def _of_gram(cls, rows: Tensor, gram: Tensor, floor: float) -> "Spectrum":
         # Scaled, because the eigensolver underflows on the tiny updates of a tiny learning rate.
         scale = gram.diagonal().sum().clamp(min=1e-37)
         values, vectors = torch.linalg.eigh(gram / scale)
@@ -33,7 +39,7 @@ class Spectrum:
         values = values[kept] * scale
         rotation = (vectors[:, kept] / values.sqrt()).T.contiguous()
         for columns in rows.split(_COLUMNS_AT_ONCE, 1):
-            columns[: len(kept)] = rotation @ columns
+            columns[: len(kept)] = matmul(rotation, columns)
         return cls(rows[: len(kept)], values, floor)
 
     def shrunk(self, samples: int) -> "Spectrum":
@@ -55,7 +61,10 @@ class Spectrum:
         """With vector·vectorᵀ added."""
         rows = torch.cat([self.basis, vector])
         rows[:-1] *= self.values.sqrt()[:, None]
-        return Spectrum.of_rows(rows, self.floor)
+        # The basis is orthonormal, so only the new row's products are unknown.
+        gram = torch.diag(functional.pad(self.values, (0, 1)))
+        gram[-1] = gram[:, -1] = rows @ vector[0]
+        return Spectrum._of_gram(rows, gram, self.floor)
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class LogRatio:
         if self.curvature is None:
             return ratio
         centred = rows if self.centre is None else rows - self.centre
-        along = (centred @ self.curvature.basis.T).square_() @ self.curvature.values
+        along = matmul(centred, self.curvature.basis.T).square_() @ self.curvature.values
         return ratio - (along + self.curvature.floor * vector_norm(centred, dim=1).square_()) / 2
 
 
@@ -91,10 +100,14 @@ class GaussianPair:
         """Multiply by the inverse of the present world's covariance."""
         along, elsewhere = self._variances(self.present)
         basis = self.spectrum.basis
-        return torch.addmm(vectors, (vectors @ basis.T) * (elsewhere / along - 1), basis) / elsewhere
+        inside = matmul(matmul(vectors, basis.T) * (elsewhere / along - 1), basis)
+        return inside.add_(vectors).div_(elsewhere)
 
     def distance(self, shifts: Tensor) -> Tensor:
-        return vecdot(shifts, self.solve(shifts))
+        """The product of each shift with its `solve`, at half the cost."""
+        along, elsewhere = self._variances(self.present)
+        inside = matmul(shifts, self.spectrum.basis.T).square() @ (elsewhere / along - 1)
+        return (vector_norm(shifts, dim=1).square() + inside).clamp(min=0) / elsewhere
 
     def log_ratio(self, shifts: Tensor, centre: Tensor | None = None) -> LogRatio:
         """`centre` is the absent world's mean, if that is not 0."""

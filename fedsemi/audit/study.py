@@ -32,17 +32,21 @@ class Reference:
     """The units of mock clients, or of reference records, before one round."""
 
     mean: Tensor
-    covariance: Spectrum
-    samples: int
+    deviations: Tensor
+    """From the mean. `covariance` takes over their memory."""
     largest_norm: float
     """Before clipping."""
     law: RoundLaw
 
     @cached_property
+    def covariance(self) -> Spectrum:
+        return Spectrum.of_rows(self.deviations.div_(max(len(self.deviations) - 1, 1) ** 0.5))
+
+    @cached_property
     def honest_spread(self) -> Spectrum:
         """The honest sum's covariance over `law.spread`."""
         law = self.law
-        spectrum = self.covariance.shrunk(self.samples).above(_NEGLIGIBLE * law.noise / law.spread)
+        spectrum = self.covariance.shrunk(len(self.deviations)).above(_NEGLIGIBLE * law.noise / law.spread)
         return spectrum.plus(self.mean * (law.mean_spread / law.spread) ** 0.5) if law.mean_spread else spectrum
 
     def pair(self, rounds: int = 1, noise_draws: int = 1, stand_in: bool = False) -> GaussianPair:
@@ -92,9 +96,8 @@ class Study:
                 self._references.popitem()
             table, largest = self.units(round_, self._mocks, everyone(self._mocks))
             mean = table.mean(0, keepdim=True)
-            covariance = Spectrum.of_rows(table.sub_(mean).div_(max(len(table) - 1, 1) ** 0.5))
             law = RoundLaw.of(self.system, state.mechanism)
-            self._references[state.round] = Reference(mean, covariance, len(table), largest, law)
+            self._references[state.round] = Reference(mean, table.sub_(mean), largest, law)
         return self._references[state.round]
 
     def canary_unit(self, canary: Canary, round_: int) -> Tensor:

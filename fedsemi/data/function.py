@@ -1,9 +1,7 @@
 """Data that a user's function returns: arrays, a data frame, a torch Dataset, or one of these per client."""
 
 import math
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from fedsemi.data.table import from_arrow
 from fedsemi.data.tabular import tabular_dataset
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import Data
-from fedsemi.seeds import stream
+from fedsemi.seeds import seeded_globals
 from fedsemi.usercode import load_object, users_code
 
 _ARRAYS = (np.ndarray, torch.Tensor, pd.Series, pd.DataFrame)
@@ -28,22 +26,6 @@ _FORMS = (
     "Return (features, labels), (features, labels, clients), a data frame, a torch Dataset, or a list "
     "or dict with one (features, labels) or Dataset for each client."
 )
-
-
-@contextmanager
-def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
-    """Users' code draws from the global generators. It repeats inside this block, and leaves them unmoved."""
-    number = int(stream(seed, purpose).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(number)
-        np.random.seed(number)
-        torch.default_generator.manual_seed(number)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 def call_source(data: Data, base: Path, seed: int) -> Dataset:

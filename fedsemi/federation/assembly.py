@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedsemi.data.encoding import scaled
-from fedsemi.data.function import seeded_globals
 from fedsemi.data.split import Split
 from fedsemi.errors import InputError
 from fedsemi.federation.backbone import extract, frozen_layers
+from fedsemi.federation.channels_last import suits_channels_last
 from fedsemi.federation.models import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.federation.own_layers import settle_state, training_effects
 from fedsemi.federation.own_loss import own_loss
@@ -20,6 +20,7 @@ from fedsemi.federation.per_example import hooks_agree
 from fedsemi.federation.weights import load_weights
 from fedsemi.scenario.inputs import located
 from fedsemi.scenario.schema import Scenario
+from fedsemi.seeds import seeded_globals
 from fedsemi.usercode import load_object, source_fingerprint, users_code
 
 _PROBE_ROWS = 5
@@ -114,10 +115,12 @@ def _checked(
                 f"{len(labels)} rows it gave the shape {list(outputs.shape)}"
                 f"{'' if outputs.requires_grad else ' with no gradient'}."
             )
-        if settings.loss:
-            model = Model(module, own_loss(settings.loss, scenario.base_folder, outputs, labels), stochastic)
-        else:
-            model = Model(module, default_loss(outputs, len(labels), classes, name), stochastic)
+        loss = (
+            own_loss(settings.loss, scenario.base_folder, outputs, labels)
+            if settings.loss
+            else default_loss(outputs, len(labels), classes, name)
+        )
+        model = Model(module, loss, stochastic, channels_last=suits_channels_last(module, features))
         if scenario.record_level and not hooks_agree(model, features, labels):
             model = replace(model, hooks_work=False)
             notes.append("Opacus's hooks do not fit this model, so DP-SGD takes gradients row by row, slowly.")

@@ -13,7 +13,7 @@ from fedsemi.federation.rng import Rng
 from fedsemi.federation.sampling import Cohort
 from fedsemi.federation.system import State, System
 from fedsemi.federation.threads import in_threads
-from fedsemi.federation.updates import Updates, norms_of
+from fedsemi.federation.updates import Updates, in_tiles, norms_of
 
 _BANK_UPDATES = 100
 # Under DP-SGD the honest clients' noise is most of what they send, and a larger bank pins its variance down.
@@ -46,6 +46,7 @@ class Bank:
     first: Tensor
     """For each client, where its `draws` updates start in the table."""
     draws: int
+    tiles: int
 
     @classmethod
     def of(cls, system: System, state: State, clients: Tensor, most: int, threads: int) -> "Bank":
@@ -59,16 +60,16 @@ class Bank:
         first[clients] = torch.arange(len(clients), device=clients.device) % len(banked) * draws
         owners = banked.repeat_interleave(draws)
         table = train_many(system, system.local, state, system.clients, owners, threads, "bank")
-        norms = norms_of(table)
+        norms, tiles = norms_of(table), 1
         if _may_halve(system, state, table, float(norms.max())):
-            table = table.half()
-        return cls(table, norms, system.clients.sizes[owners], first, draws)
+            table, tiles = in_tiles(table, torch.float16)
+        return cls(table, norms, system.clients.sizes[owners], first, draws, tiles)
 
     def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
         index = self.first[cohort.clients]
         if self.draws > 1:
             index += rng.integers(self.draws, *index.shape)
-        return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index])
+        return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index], self.tiles)
 
 
 def _may_halve(system: System, state: State, table: Tensor, largest_norm: float) -> bool:

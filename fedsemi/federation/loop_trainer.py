@@ -1,6 +1,6 @@
 """One client at a time through autograd, for any module. Under DP-SGD it trains with Opacus."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsemi.federation.batches import Batch
+from fedsemi.federation.channels_last import with_channels_last
+from fedsemi.federation.cnn import Cnn
 from fedsemi.federation.models import Model, trained_parameters
 from fedsemi.federation.own_loss import OwnLoss
 from fedsemi.federation.per_example import by_hooks, row_by_row
@@ -39,25 +41,25 @@ class LoopTrainer:
                 assert rng is not None
                 self._private_steps(module, batches, rate, privacy, rng)
             else:
-                self._plain_steps(_channels_last(module), batches, rate)
+                self._plain_steps(module, batches, rate)
         return self.model.parameters_of(module)[None]
 
     @torch.no_grad()
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         with self._running(features.device, None):
             # One copy serves all rows: copying a module costs more than running it on a canary.
-            module = _channels_last(self.model.instance(parameters[0]))
-            module.eval()
-            trained, results = trained_parameters(module), []
+            module = self.model.instance(parameters[0]).eval()
+            forward, trained, results = self._forward(module), trained_parameters(module), []
             for row in parameters:
                 torch._foreach_copy_(trained, list(self.model.named(row).values()))
-                results.append(module(features.clone() if self.model.code else features).clone())
+                results.append(forward(features.clone() if self.model.code else features).clone())
         return torch.stack(results)
 
     def _plain_steps(self, module: nn.Module, batches: Iterable[Batch], rate: float) -> None:
-        trained = trained_parameters(module)
+        forward, trained = self._forward(module), trained_parameters(module)
         for batch in batches:
-            loss = self._mean_loss(module, batch)
+            # A lone client's shuffled batches have no padding.
+            loss = self._mean_loss(forward(batch.features[0]), batch.labels[0])
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
@@ -87,10 +89,14 @@ class LoopTrainer:
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
             optimiser.step()
 
-    def _mean_loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        """A lone client's shuffled batches have no padding."""
+    def _forward(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
+        if isinstance(module, Cnn):
+            return module.quick_forward
+        return with_channels_last(module) if self.model.channels_last else module
+
+    def _mean_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = self.model.loss
-        return (loss.raw if isinstance(loss, OwnLoss) else loss)(module(batch.features[0]), batch.labels[0]).mean()
+        return (loss.raw if isinstance(loss, OwnLoss) else loss)(outputs, labels).mean()
 
     @contextmanager
     def _running(self, device: torch.device, rng: Rng | None) -> Iterator[None]:
@@ -106,12 +112,3 @@ class LoopTrainer:
                 if cuda:
                     torch.cuda.manual_seed_all(seed)
             yield
-
-
-def _channels_last(module: nn.Module) -> nn.Module:
-    """Convolutions and pooling run about twice as fast in this layout, but a module's own `view` would fail."""
-    if all(type(layer).__module__.startswith("torch.nn.") for layer in module.modules()):
-        for tensor in trained_parameters(module):
-            if tensor.dim() == 4:
-                tensor.data = tensor.data.to(memory_format=torch.channels_last)
-    return module

@@ -47,8 +47,8 @@ class FedAdagrad(FedAvg):
     def direction(self, mean: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         momentum = torch.lerp(mean, memory["momentum"], self.settings.momentum)
         second = self._second_moment(mean.square(), memory["second_moment"])
-        direction = momentum / second.sqrt().add_(self.settings.adaptivity)
-        return direction, {"momentum": momentum, "second_moment": second}
+        divisor = second.sqrt().add_(self.settings.adaptivity)
+        return torch.div(momentum, divisor, out=divisor), {"momentum": momentum, "second_moment": second}
 
     def undo(self, direction: Tensor, memory: Memory) -> Tensor:
         return self._preimage(direction, memory, memory["second_moment"], 1.0)
@@ -57,16 +57,21 @@ class FedAdagrad(FedAvg):
         return square.add_(previous)
 
     def _preimage(self, r: Tensor, memory: Memory, a: Tensor, b: float) -> Tensor:
-        """Solve r·√(a + b·g²) = c + e·g for the mean update g. Of two solutions, this is the smaller."""
+        """Solve r·√(a + b·g²) = c + e·g for the mean update g. Of two solutions, this is the smaller.
+
+        `lerp` on a mask of 0 and 1 chooses exactly, and several times faster than `where`.
+        """
         e = 1 - self.settings.momentum
         c = torch.add(self.settings.momentum * memory["momentum"], r, alpha=-self.settings.adaptivity)
-        r2, c2 = r.square(), c.square()
-        leading = r2.mul(-b).add_(e * e)
-        root = (leading * a).add_(c2, alpha=b).clamp_(min=0).sqrt_().mul_(r)
-        # Two forms of one root; each is used where it subtracts no near-equal numbers.
-        agreeing = r2.mul_(a).sub_(c2).div_(root.add(c, alpha=e))
-        opposed = root.sub_(c, alpha=e).div_(leading.clamp_(min=1e-7 * e * e))
-        return torch.where(c.mul_(r) > 0, agreeing, opposed)
+        r2 = r.square()
+        leading = torch.rsub(r2, e * e, alpha=b)
+        root = (leading * a).addcmul_(c, c, value=b).clamp_(min=0).sqrt_().mul_(r)
+        # Two forms of one solution; each is used where it subtracts no near-equal numbers.
+        constant = r2.mul_(a).addcmul_(c, c, value=-1)
+        agreeing = (c * r).gt_(0)
+        pivot = root.sub_(c, alpha=e).addcmul_(c, agreeing, value=2 * e)
+        divisor = leading.clamp_(min=1e-7 * e * e).lerp_(pivot, agreeing)
+        return pivot.lerp_(constant, agreeing).div_(divisor)
 
 
 class FedAdam(FedAdagrad):
@@ -75,7 +80,7 @@ class FedAdam(FedAdagrad):
         return self._preimage(direction, memory, beta2 * memory["second_moment"], 1 - beta2)
 
     def _second_moment(self, square: Tensor, previous: Tensor) -> Tensor:
-        return torch.lerp(square, previous, self.settings.beta2)
+        return square.lerp_(previous, self.settings.beta2)
 
 
 class FedYogi(FedAdagrad):

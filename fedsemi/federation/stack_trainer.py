@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 
 from fedsemi.federation.batches import Batch
 from fedsemi.federation.models import Model, cross_entropy, squared_error
+from fedsemi.federation.products import add_products, matmul
 from fedsemi.federation.rng import Rng
 from fedsemi.federation.trainer import StepPrivacy, clip_factors
 
@@ -85,7 +86,7 @@ class StackTrainer:
                 for tensor, part in zip(tensors, self._tensors(gradient[None]), strict=True):
                     tensor.addcmul_(part, share, value=-rate)
         for weight, bias, activation, error in zip(weights, biases, inputs, errors, strict=True):
-            weight.baddbmm_(error.mul_(shares), activation.mT, alpha=-rate)
+            add_products(weight, error.mul_(shares), activation.mT, -rate)
             bias.sub_(error.sum(2, keepdim=True), alpha=rate)
 
     def _output_error(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class StackTrainer:
 
 def _product(weight: Tensor, columns: Tensor) -> Tensor:
     """weight @ columns. BLAS is fastest when the longer side of the result is the contiguous one."""
-    return torch.bmm(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else torch.bmm(weight, columns)
+    return matmul(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else matmul(weight, columns)
 
 
 def _forward(weights: list[Tensor], biases: list[Tensor], rows: Tensor) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from fedsemi.audit.gaussian import GaussianPair, Spectrum
 
@@ -16,14 +15,14 @@ class StepScorer:
         self._mean = reference.mean(0, keepdim=True)
         spectrum = Spectrum.of_rows(reference.sub_(self._mean).div_(len(reference) ** 0.5))
         spectrum = spectrum.shrunk(len(reference)).plus(_MEAN_DISCOUNT * self._mean)
-        self._step = step / step.norm().clamp(min=1e-37)
-        self._pair = GaussianPair(spectrum, 1, 1, _likeliest_noise(self._step, spectrum))
+        step = step / step.norm().clamp(min=1e-37)
+        self._pair = GaussianPair(spectrum, 1, 1, _likeliest_noise(step, spectrum))
+        (self._whitened_step,) = self._pair.solve(step)
 
     def __call__(self, units: Tensor) -> Tensor:
-        """Each record's log likelihood ratio, up to a scale and a shift that give all records a like spread."""
-        shifts = units - self._mean
-        weights = self._pair.solve(shifts)
-        return weights @ self._step[0] / vecdot(shifts, weights).clamp(min=1e-37).sqrt()
+        """Each record's log likelihood ratio, scaled and shifted to a like spread. `units` is overwritten."""
+        shifts = units.sub_(self._mean)
+        return shifts @ self._whitened_step / self._pair.distance(shifts).clamp(min=1e-37).sqrt()
 
 
 def standardised(scores: Tensor) -> Tensor:

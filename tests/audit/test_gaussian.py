@@ -28,6 +28,8 @@ def test_the_log_ratio_is_that_of_two_densities(rows, size, absent, noise, seed)
     for shifts in (shift, shift.repeat(5, 0)):
         ratio = pair.log_ratio(torch.tensor(shifts), torch.tensor(centre))(torch.tensor(points))
         assert ratio.numpy() == pytest.approx(with_.logpdf(points) - without.logpdf(points), abs=1e-4)
+    distance = shift[0] @ np.linalg.solve(with_.cov, shift[0])
+    assert float(pair.distance(torch.tensor(shift))) == pytest.approx(distance, rel=1e-5)
 
 
 def test_the_papers_formula():

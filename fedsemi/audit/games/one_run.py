@@ -14,7 +14,6 @@ from fedsemi.audit.canaries.natural import wrong_labels
 from fedsemi.audit.canaries.update import oversized_norm, quiet_directions
 from fedsemi.audit.canary import Canary, unit_weights
 from fedsemi.audit.games.federated import play
-from fedsemi.audit.gaussian import GaussianPair
 from fedsemi.audit.insertion import Insertion, released_rounds
 from fedsemi.audit.observer import Briefing, Releases
 from fedsemi.audit.study import Study
@@ -23,7 +22,7 @@ from fedsemi.federation.honest import FreshTraining, train_many
 from fedsemi.federation.mechanisms.plain import Plain
 from fedsemi.federation.sampling import Cohort
 from fedsemi.federation.system import State
-from fedsemi.federation.updates import Updates
+from fedsemi.federation.updates import Updates, norms_of
 
 _MOST_ORTHOGONAL = 2_000
 
@@ -63,8 +62,8 @@ class _Canaries:
         sampler = self._system.sampler
         return sampler.rate * (1 - sampler.dropout) if self._insertion.kind == "sampled" else 1.0
 
-    def units(self, round_: int, state: State, chosen: Tensor) -> Tensor:
-        """The unclipped updates of those `chosen` among the round's eligible canaries."""
+    def units(self, round_: int, state: State, chosen: Tensor | slice) -> Tensor:
+        """The unclipped updates of those `chosen` among the round's eligible canaries. A slice may share memory."""
         if self._data is None:
             sampled = self._insertion.kind == "sampled"
             return self._directions(self._insertion.spaced(1)[0] if sampled else round_)[chosen]
@@ -96,7 +95,7 @@ def play_one_run(trunk: Study, insertion: Insertion, advance: Callable[[], None]
         eligible = canaries.eligible(state.round + 1)
         chosen = (rng.uniform(len(eligible)) < canaries.chance()).nonzero()[:, 0]
         if len(chosen):
-            table = canaries.units(state.round + 1, state, chosen) * signs[eligible[chosen], None]
+            table = canaries.units(state.round + 1, state, chosen).mul_(signs[eligible[chosen], None])
             seats = torch.ones_like(chosen, dtype=torch.bool)[None]
             groups.append(Updates.packed(table, seats, canaries.rows[eligible[chosen]][None]))
         advance()
@@ -124,24 +123,24 @@ def _score(study: Study, canaries: _Canaries, advance: Callable[[], None]) -> Te
         if not len(eligible := canaries.eligible(round_)):
             continue
         state = study.seen_before(round_)
-        units = canaries.units(round_, state, torch.arange(len(eligible), device=system.device))
-        weights = unit_weights(system, units, canaries.rows[eligible], state.mechanism)
-        units *= weights
+        units = canaries.units(round_, state, slice(None))
+        # The table is large, so its weights are applied to what is computed from it.
+        weights = unit_weights(system, units, canaries.rows[eligible], state.mechanism)[:, 0]
         # Without privacy, the canaries' seats count in the divisor too.
         seats = chance * float(weights.sum()) if isinstance(system.mechanism, Plain) else 0.0
         dilution = 1 + seats / system.mechanism.divisor
-        others = expected * units.sum(0, keepdim=True)
-        squares = units.square().sum(1)
+        others = expected * weights @ units
         # Beyond one canary a dimension, they must overlap, and the others act as noise.
-        blur = float(squares.sum()) * chance / 2 / system.model.size * (len(eligible) > _MOST_ORTHOGONAL)
-        ratios, distances = torch.zeros_like(squares), torch.zeros_like(squares)
+        blur = 0.0
+        if len(eligible) > _MOST_ORTHOGONAL:
+            blur = float((weights * norms_of(units)).square().sum()) * chance / 2 / system.model.size
+        ratios, distances = torch.zeros_like(weights), torch.zeros_like(weights)
         for window in windows(briefing, round_):
-            pair = GaussianPair(
-                window.pair.spectrum, window.pair.present, window.pair.present, window.pair.noise + blur
-            )
-            ratio = pair.log_ratio(units, window.centre + others)
+            pair = replace(window.pair, noise=window.pair.noise + blur)
+            (whitened,) = pair.solve(dilution * total(sums[step] for step in window.steps) - window.centre - others)
+            distance = weights.square() * pair.distance(units)
             # `others` took off the expected part of each canary's own unit too.
-            ratios += ratio(dilution * total(sums[step] for step in window.steps)) + expected * ratio.distance
-            distances += ratio.distance
+            ratios += weights * (units @ whitened) + (expected - 0.5) * distance
+            distances += distance
         scores[eligible] += mixed(ratios, chance, distances if study.scenario.replaces else None)
     return scores

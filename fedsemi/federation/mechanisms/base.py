@@ -78,7 +78,7 @@ class Mechanism:
         """The clients' side of a round, for each group of seats in turn."""
         vector = None
         for updates in groups:
-            vector = updates.added_to(vector, self.weights(updates.norms, updates.rows, memory))
+            vector = updates.added_to(vector, self.weights(updates.norms, updates.rows, memory), size)
         if vector is None:
             vector = groups[0].norms.new_zeros(len(groups[0].norms), size)
         for updates in groups:

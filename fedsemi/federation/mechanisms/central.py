@@ -10,8 +10,7 @@ from fedsemi.stats.accounting import Exposure
 
 class Central(Mechanism):
     def release(self, sums: Sums, round_: int, memory: Memory, rng: Rng) -> Release:
-        noise = rng.normal(*sums.vector.shape)
-        sums.vector.add_(noise, alpha=self.noise_multiplier * self.scenario.privacy.clip_norm)
+        rng.add_normal(sums.vector, self.noise_multiplier * self.scenario.privacy.clip_norm)
         return super().release(sums, round_, memory, rng)
 
     def noise_variance(self, memory: Memory) -> float:
