@@ -46,6 +46,13 @@ def choose(probes: Probes, scenario: Scenario) -> Choice:
     return replace(choice, best=best)
 
 
+def for_odd_noise(probes: Probes, choice: Choice) -> Measured:
+    """Noise of the right size but another shape shows in one coordinate. Along a spread update it is Gaussian."""
+    odd = not 2.3 < probes.noise.kurtosis < 4.2
+    spikes = (one for one in choice.tried if one.canary.shape == "spike" and one.mu > 0.8 * choice.best.mu)
+    return next(spikes, choice.best) if odd else choice.best
+
+
 def _by_weight(bank: Bank) -> list[int]:
     """The partitions that train, the heaviest first, and among equals those with the largest update."""
     weights = {at: entry.weight for at, entry in enumerate(bank.entries[bank.kind]) if entry.reply.has_content()}

@@ -30,7 +30,7 @@ class Frozen:
     def in_release(self) -> bool:
         """Whether a step that no replay varies holds noise all the same. Momentum cannot explain a first step."""
         probes = self.probes
-        if not probes.noise.absent:
+        if not probes.noise.absent or np.abs(probes.step(QUIET, probes.streams[0])).max() <= 10 * probes.rounding:
             return False
 
         def first_models(start: Start, purpose: str) -> list[Vector]:

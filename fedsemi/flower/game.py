@@ -1,8 +1,9 @@
 """The replay game on a user's own Flower program."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from fedsemi.audit.attacks.fitted import step_features
 from fedsemi.audit.games.base import Prepared
 from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.observer import Releases
+from fedsemi.errors import AuditError
 from fedsemi.federation.evaluation import Quality
 from fedsemi.federation.rng import Rng
 from fedsemi.flower.bank import Teller
-from fedsemi.flower.canaries import choose
+from fedsemi.flower.canaries import choose, for_odd_noise
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import running_users_code
 from fedsemi.flower.findings import Diagnosis, little_noise, unnoised_metrics
@@ -27,6 +29,7 @@ from fedsemi.flower.live import WITHIN_CLAIM, without_bank
 from fedsemi.flower.probes import Canary, Probes, as_the_server_reads
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Replay
+from fedsemi.flower.schedule import usual_round, weaker_round
 from fedsemi.flower.trunk import Start, Trunk
 from fedsemi.result import Finding
 from fedsemi.scenario.own_code import LOOK_AHEAD
@@ -35,6 +38,7 @@ from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.curves import Gaussian
 
 _BLOCK = 32
+_OFF_SCALE = 5 * CERTAIN
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,21 @@ class ReplayExperiment:
 
 
 @dataclass(frozen=True)
+class _Probed:
+    prepared: Prepared
+    probes: Probes
+    canary: Canary
+    signal: float
+    """In standard deviations, over the whole horizon."""
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    with running_users_code(shown=False), np.errstate(all="ignore"):
+        yield
+
+
+@dataclass(frozen=True)
 class OwnCodeGame:
     scenario: Scenario
     guarantee: Guarantee | None
@@ -72,16 +91,29 @@ class OwnCodeGame:
     say: Callable[[str], None]
     block_size: int = _BLOCK
     threadsafe: bool = False
+    _probed: dict[int, _Probed] = field(default_factory=dict)
 
-    def predicted_distance(self, insertion: Insertion) -> float:
-        distance = self.prepare(insertion).predicted_distance
-        return (5 * CERTAIN) ** 2 if distance is None else distance
+    def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
+        """Of the usual round, and of the weakest if a quick scan finds one. Probing a round in full is slow."""
+        last = self.scenario.training.rounds
+        with _probing():
+            usual = self._probe(usual_round(last))
+            self._probed[usual_round(last)] = usual
+            starts = list(self.trunk.starts.values())
+            if usual.signal < CERTAIN and (weaker := weaker_round(usual.probes, usual.canary, starts, last, advance)):
+                # There the canary may not reach the aggregate at all.
+                with suppress(AuditError):
+                    self._probed[weaker] = self._probe(weaker)
+        return {round_: min(probed.signal, _OFF_SCALE) ** 2 for round_, probed in self._probed.items()}
 
     def prepare(self, insertion: Insertion) -> Prepared:
-        with running_users_code(shown=False), np.errstate(all="ignore"):
-            return self._prepare(*insertion.rounds)
+        (round_,) = insertion.rounds
+        with _probing():
+            probed = self._probed.get(round_) or self._probe(round_)
+        self._probed.clear()
+        return probed.prepared
 
-    def _prepare(self, round_: int) -> Prepared:
+    def _probe(self, round_: int) -> _Probed:
         scenario, stated = self.scenario, self.scenario.audit.horizon
         teller = Teller(self.trunk.starts[round_], self.trunk.sent[round_], self.functions, scenario.seed)
         reach = min(LOOK_AHEAD + 1 if stated == "auto" else stated, scenario.training.rounds - round_ + 1)
@@ -105,15 +137,18 @@ class OwnCodeGame:
             if best.mu > WITHIN_CLAIM * allowed:
                 frozen.refuse_clients_secrets(best.canary.present.host, scenario.privacy.clip_norm)
             findings += Diagnosis(probes, choice, horizon, scenario, allowed, frozen.in_release()).findings()
+            if isinstance(self.guarantee.curve, Gaussian) and best.mu * horizon.gain <= WITHIN_CLAIM * allowed:
+                best = for_odd_noise(probes, choice)
         findings += unnoised_metrics(probes, choice.best.canary.present)
         if not probes.paired:
             self.say("Your code has randomness that replays cannot repeat, so the probes' findings are coarse.")
+        canary = best.canary if live else choice.best.canary
         replay, signal = replace(probes.replay, node=self._own_node(teller)), best.mu * horizon.gain
         experiment = ReplayExperiment(
             replay, best.canary, best.direction, horizon.rounds if stated == "auto" else reach
         )
-        predicted = signal**2 if signal < 5 * CERTAIN and replay.node is None else None
-        return Prepared(experiment, predicted, findings=findings)
+        predicted = signal**2 if signal < _OFF_SCALE and replay.node is None else None
+        return _Probed(Prepared(experiment, predicted, findings=findings), probes, canary, signal)
 
     def _own_node(self, teller: Teller) -> int | None:
         """A claim on the whole run may count on sampling, so the auditing client then takes its chance."""

@@ -1,6 +1,7 @@
 """The noise in a released step, as measured on replays that differ in their randomness alone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,9 +56,14 @@ class Noise:
     def absent(self) -> bool:
         return self.typical**2 <= 2 * self.floor
 
+    @cached_property
+    def kurtosis(self) -> float:
+        """1.8 for uniform noise, 3 for Gaussian and 6 for Laplace."""
+        return float(np.mean((self.draws**2 / self.variance) ** 2))
+
     def heavy_tailed(self, direction: Vector) -> bool:
-        """Laplace noise has a kurtosis of 6, and Gaussian noise of 3. A sum over many coordinates is Gaussian."""
-        return np.abs(direction).max() > 0.5 and float(np.mean((self.draws**2 / self.variance) ** 2)) > 4.2
+        """A sum over many coordinates is Gaussian."""
+        return np.abs(direction).max() > 0.5 and self.kurtosis > 4.2
 
     def along(self, direction: Vector) -> float:
         """The standard deviation of a projection. The few draws overrule the variances only if far from them."""

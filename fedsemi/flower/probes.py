@@ -15,6 +15,7 @@ from fedsemi.errors import AuditError, InputError
 from fedsemi.flower.noise import Noise, cosine, unit, whitened
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast, Played, Replay
+from fedsemi.flower.trunk import Start
 
 _NOISE_REPLAYS = 32
 _PAIRS = 2
@@ -88,6 +89,12 @@ class Probes:
         self.paired = True
         """Whether the noise cancels between two replays on the same streams."""
         self._absent: dict[tuple[int, str, int], Vector] = {}
+
+    def at(self, start: Start) -> "Probes":
+        """For another round of the same program, with this one's bank and lag."""
+        probes = Probes(replace(self.replay, start=start), self._name[0], self.lag + 1)
+        probes.lag = self.lag
+        return probes
 
     def play(self, cast: Cast, stream: int, rounds: int = 1, evaluate: bool = False) -> Played:
         return self.replay.run(cast, rounds, (*self._name, stream), evaluate)

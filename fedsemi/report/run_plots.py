@@ -20,7 +20,7 @@ _PREDICTED = "predicted reading for semi"
 def run_plots(result: Result, evidence: Evidence) -> list[Plot]:
     attacks = rows_by_attack(result)
     colours = {attack: COLOURS[place % len(COLOURS)] for place, attack in enumerate(attacks)}
-    by_round = result.predicted_by_round or len({row.round for row in result.rows}) > 1
+    by_round = len({*(result.predicted_by_round or ()), *(row.round for row in result.rows)}) > 1
     with house_style():
         plots = [_leakage(result, colours)] if by_round else []
         if evidence.histogram:

@@ -146,22 +146,17 @@ class _Audit:
         )
 
     def _insertions(self) -> tuple[list[Insertion], dict[int, float] | None]:
-        insertions = planned_insertions(self.scenario)
-        if self.scenario.audit.rounds != "auto":
-            return insertions, None
+        scenario = self.scenario
+        if scenario.audit.rounds != "auto":
+            return planned_insertions(scenario), None
 
-        def predict() -> list[float]:
-            distances = []
-            with self.progress.stage("Predicting each round's leakage", len(insertions)) as advance:
-                for insertion in insertions:
-                    distances.append(self.game.predicted_distance(insertion))
-                    advance(1)
-            return distances
+        def predict() -> list[tuple[int, float]]:
+            with self.progress.stage("Predicting each round's leakage", scenario.training.rounds) as advance:
+                return list(self.game.predicted_distances(lambda: advance(1)).items())
 
-        distances = self.folder.chosen_once("predicted_distances", predict)
-        delta = self.scenario.privacy.delta
-        predicted = {round_: predicted_epsilon(distance, delta) for round_, distance in enumerate(distances, 1)}
-        return [insertions[int(np.argmax(distances))]], predicted
+        distances = dict(self.folder.chosen_once("predicted_distances", predict))
+        predicted = {at: predicted_epsilon(distances[at], scenario.privacy.delta) for at in sorted(distances)}
+        return [Insertion((max(distances, key=distances.__getitem__),))], predicted
 
     def _may_stop(self, p_values: list[float | None]) -> bool:
         return self.scenario.audit.stop_early and any(verdict_of(p, self.cells) == "refuted" for p in p_values)

@@ -19,6 +19,7 @@ from fedsemi.flower.clients import OwnClients, record_of
 from fedsemi.flower.deployment import running_users_code
 from fedsemi.flower.game import OwnCodeGame
 from fedsemi.flower.launch import code_fingerprint, launch
+from fedsemi.flower.schedule import scanned_rounds
 from fedsemi.flower.trunk import Start, run_trunk
 from fedsemi.result import Training, insertion_name
 from fedsemi.runner.inputs import InputCache, Inputs
@@ -47,14 +48,14 @@ def own_code_subject(scenario: Scenario, origin: str, cache: InputCache) -> "Own
         arrays = record_of(model, model.parameters_of(model.module)[None])
     with running_users_code(shown=True):
         launched = launch(resolved, arrays, (scenario.seed, "trunk"))
-        layout = Start.first(launched).layout
+        start = Start.first(launched)
     if scenario.flower.app:
         training = scenario.training.with_defaults(rounds=launched.rounds)
         resolved = resolved_for(scenario.model_copy(update={"training": training}), origin, None)
-    facts = (inputs.facts if inputs else {"clients": resolved.data.clients, "parameters": layout.size}) | {
+    facts = (inputs.facts if inputs else {"clients": resolved.data.clients, "parameters": start.layout.size}) | {
         "strategy": type(launched.program.strategy).__name__
     }
-    return OwnCodeSubject(resolved, inputs, facts)
+    return OwnCodeSubject(resolved, inputs, facts, len(start.checkpoint.pickled))
 
 
 def stated_guarantee(scenario: Scenario) -> Guarantee | None:
@@ -75,6 +76,7 @@ class OwnCodeSubject:
     inputs: Inputs | None
     """For fedsemi's clients. An app has its own."""
     facts: dict[str, Any]
+    checkpoint_bytes: int
 
     @cached_property
     def description(self) -> Description:
@@ -96,6 +98,8 @@ class OwnCodeSubject:
                 weight = weight or int(split.clients.sizes.max())
         functions = clients.functions if clients else {}
         audited = {insertion.rounds[0] for insertion in planned_insertions(scenario)}
+        if scenario.audit.rounds == "auto":
+            audited = scanned_rounds(rounds, self.checkpoint_bytes)
 
         with site.progress.stage(f"Training {rounds} rounds of your Flower code", rounds + 1) as advance:
 

@@ -77,9 +77,7 @@ def read_app(scenario: Scenario) -> App:
 def own_code_defaults(scenario: Scenario) -> Scenario:
     """Defaults that differ under `[flower]`. They are applied before all others."""
     flower = scenario.flower
-    # Early enough to leave the rounds in which what the server carries over would show.
-    round_ = max(min(10, scenario.training.rounds - LOOK_AHEAD), 1)
-    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds=[round_])}
+    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds="auto")}
     if flower.app:
         with suppress(InputError):  # The checks report it.
             tables["data"] = scenario.data.with_defaults(clients=read_app(scenario).nodes)

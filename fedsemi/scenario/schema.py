@@ -124,7 +124,8 @@ class Audit(Table):
     """How trials are produced."""
     rounds: Annotated[list[int] | Literal["all", "auto", "uniform"], PlainValidator(_insertion_rounds)] = [10]
     """Insertion rounds τ, from 1; `"all"`; `"auto"`, the round predicted to leak most; or `"uniform"`, drawn
-    anew in each trial. By default never past the last round, and `"all"` with `sampled` or `one-run`."""
+    anew in each trial. By default never past the last round, `"all"` with `sampled` or `one-run`, and `"auto"` for
+    your own Flower code."""
     horizon: Annotated[int | Literal["auto"], _auto_or_whole(1, MAX_ROUNDS)] = "auto"
     """Rounds replayed from τ on. `"auto"` is 1, unless later models tell more about round τ."""
     release_every: Count = 1

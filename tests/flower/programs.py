@@ -185,6 +185,39 @@ class HalfNoiseOnATensor(Sound):
         return super().draw(server_round, size) * np.where(np.arange(size) < size - 10, 1, 0.4)
 
 
+class FadingNoise(Sound):
+    def draw(self, server_round, size):
+        return super().draw(server_round, size) * 0.8 ** (server_round - 1)
+
+
+class SkipsNoiseOnce(Sound):
+    def draw(self, server_round, size):
+        return super().draw(server_round, size) * (server_round != 4)
+
+
+class LateUnnoisedTensor(Sound):
+    def draw(self, server_round, size):
+        return super().draw(server_round, size) * ((np.arange(size) < size - 10) | (server_round < 7))
+
+
+class GrowingClip(Sound):
+    def step(self, server_round, updates):
+        self.clip_norm = C * (1 + (server_round - 1) / 2)
+        return super().step(server_round, updates)
+
+
+class FadingRate(Sound):
+    """Sound: the noise fades with the updates."""
+
+    def step(self, server_round, updates):
+        return super().step(server_round, updates) / server_round
+
+
+class Uniform(Sound):
+    def draw(self, server_round, size):
+        return np.random.uniform(-(3**0.5), 3**0.5, size)
+
+
 class SeededByRound(Sound):
     def draw(self, server_round, size):
         np.random.seed(server_round)

@@ -58,6 +58,27 @@ def test_a_fault_is_refuted_and_named(run_strategy, name, overrides, kind, words
     assert words in result.findings[0].message
 
 
+@pytest.mark.parametrize(
+    ("name", "round_", "kind"),
+    [
+        ("FadingNoise", 7, "noise"),
+        ("SkipsNoiseOnce", 4, "noise"),
+        ("LateUnnoisedTensor", 7, "noise"),
+        ("GrowingClip", 7, "sensitivity"),
+        ("FadingRate", 1, None),
+    ],
+)
+def test_the_weakest_round_of_a_schedule_is_audited_by_default(run_strategy, name, round_, kind):
+    result = run_strategy(name, {"training.rounds": 7})
+    assert [row.round for row in result.rows] == [round_]
+    assert (result.verdict, kinds(result)) == (("refuted", {kind}) if kind else ("not-refuted", set()))
+
+
+def test_noise_of_the_right_size_and_another_shape_is_refuted(run_strategy):
+    result = run_strategy("Uniform", {"training.rounds": 1, "audit.trials": 600, "audit.calibration_trials": 150})
+    assert result.verdict == "refuted"
+
+
 def test_a_sparse_release_is_not_taken_for_repeated_noise(run_strategy):
     result = run_strategy("LargestAfterNoise", {"data.features": 60})
     assert (result.verdict, "repeated-noise" in kinds(result)) == ("not-refuted", False)

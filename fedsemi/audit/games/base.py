@@ -1,6 +1,7 @@
 """What the runner needs of a game, whatever system it is played on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -46,8 +47,8 @@ class Game(Protocol):
     @property
     def threadsafe(self) -> bool: ...
 
-    def predicted_distance(self, insertion: Insertion) -> float:
-        """What `rounds = "auto"` chooses by."""
+    def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
+        """By round, what `rounds = "auto"` chooses by. `advance` is called at most once for each round."""
 
     def prepare(self, insertion: Insertion) -> Prepared: ...
 

@@ -128,8 +128,12 @@ class FederatedGame:
         study = self.study
         return evaluate(study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}")
 
-    def predicted_distance(self, insertion: Insertion) -> float:
-        return predicted_distance(self._briefing(insertion), insertion.rounds[0])
+    def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
+        distances = {}
+        for round_ in range(1, self.study.scenario.training.rounds + 1):
+            distances[round_] = predicted_distance(self._briefing(Insertion((round_,))), round_)
+            advance()
+        return distances
 
     def prepare(self, insertion: Insertion) -> Prepared:
         study, briefing = self.study, self._briefing(insertion)

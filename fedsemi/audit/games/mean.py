@@ -1,5 +1,6 @@
 """The paper's game on the running mean of standard Gaussian batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -65,11 +66,15 @@ class MeanGame:
         mean = self.scenario.mean
         return block_size_for(6e-9 * self.scenario.training.rounds * mean.batch_size * mean.dimension)
 
-    def predicted_distance(self, insertion: Insertion) -> float:
-        return self.scenario.mean.mahalanobis / self.scenario.mean.batch_size
+    def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
+        return dict.fromkeys(range(1, self.scenario.training.rounds + 1), self._distance)
 
     def prepare(self, insertion: Insertion) -> Prepared:
-        return Prepared(MeanExperiment(self.scenario, insertion), self.predicted_distance(insertion))
+        return Prepared(MeanExperiment(self.scenario, insertion), self._distance)
+
+    @property
+    def _distance(self) -> float:
+        return self.scenario.mean.mahalanobis / self.scenario.mean.batch_size
 
     def quality(self, round_: int) -> None:
         return None
