@@ -1,6 +1,10 @@
+import io
+import pickle
 import subprocess
 import sys
+import tarfile
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -33,3 +37,26 @@ def command(tmp_path):
         return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False, **options)
 
     return command
+
+
+@pytest.fixture
+def cifar_archive():
+    """An archive in CIFAR-10's format. An image's green plane is 20 times its label."""
+
+    def batch(rows, protocol):
+        labels = np.arange(rows) % 10
+        pixels = np.random.default_rng(rows).integers(256, size=(rows, 3072), dtype=np.uint8)
+        pixels[:, 1024:2048] = 20 * labels[:, None]
+        return pickle.dumps({b"data": pixels, b"labels": labels.tolist()}, protocol)
+
+    def archive(**replaced):
+        members = {f"data_batch_{number}": batch(20, max(number, 2)) for number in range(1, 6)}
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as tar:
+            for name, content in (members | {"test_batch": batch(10, 2)} | replaced).items():
+                info = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
+                info.size = len(content)
+                tar.addfile(info, io.BytesIO(content))
+        return buffer.getvalue()
+
+    return archive

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fedsemi
@@ -14,18 +15,41 @@ from fedsemi.scenario.sweep import expand
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a download or a file of the user's. Their readers and models are tested on files made in those formats.
-NOT_SELF_CONTAINED = {"own-data/huggingface", "paper/cifar10-last-layer", "paper/purchase100"}
+HUB_MODELS = {
+    "own-data/huggingface": "sentence-transformers/all-MiniLM-L6-v2",
+    "paper/cifar10-last-layer": "microsoft/resnet-50",
+}
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_scenarios()) - NOT_SELF_CONTAINED))
-def test_a_copy_of_the_scenario_runs_at_a_small_size(name, tmp_path, monkeypatch):
+def stand_in_data(name, folder, cifar_archive):
+    """Overrides for the two scenarios whose data cannot be shipped: a small file made in its format."""
+    if name == "paper/cifar10-last-layer":
+        (folder / "cifar-10-python.tar.gz").write_bytes(cifar_archive())
+        return {"data.source": "cifar-10-python.tar.gz", "data.clients": 4, "audit.rounds": [1, 2]}
+    if name == "paper/purchase100":
+        rng = np.random.default_rng(0)
+        table = np.c_[np.arange(500) % 100 + 1, rng.integers(2, size=(500, 600))]
+        np.savetxt(folder / "dataset_purchase", table, "%d", ",")
+        return {"data.clients": 4, "audit.rounds": [1, 2]}
+    return {}
+
+
+@pytest.mark.parametrize("name", shipped_scenarios())
+def test_a_copy_of_the_scenario_runs_at_a_small_size(name, tmp_path, monkeypatch, cifar_archive):
+    if name in HUB_MODELS:
+        from transformers import AutoConfig
+
+        try:
+            AutoConfig.from_pretrained(HUB_MODELS[name])
+        except OSError:
+            pytest.skip("Hugging Face cannot be reached, and the model is not in its cache")
     monkeypatch.setattr("fedsemi.runner.audit.write_run_report", lambda result: None)
     draft = read_draft(copy_shipped(name, tmp_path)[0])
     cell = expand(draft)[-1].settings if draft.values.get("sweep") else {}
     small = {"training.rounds": 2, "audit.trials": 8, "audit.calibration_trials": 20, "compute.workers": 0, "sweep": {}}
     if "flower" not in draft.values:
         small |= {"audit.reference_size": 20, "audit.canaries": 50}
+    small |= stand_in_data(name, tmp_path, cifar_archive)
     result = fedsemi.run(draft.origin, tmp_path / "out", overrides=cell | small)
     assert result.rows and all(row.trials in (8, 50) for row in result.rows)
 
