@@ -63,7 +63,6 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
 
 def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
-    from fedsemi.runner.folder import SWEEP_MANIFEST, read_result, read_sweep
+    from fedsemi.folders import read_folder
 
-    path = Path(folder).expanduser()
-    return read_sweep(path) if (path / SWEEP_MANIFEST).exists() else read_result(path)
+    return read_folder(Path(folder).expanduser())

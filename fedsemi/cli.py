@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from fedsemi import __version__
 from fedsemi.errors import AuditError, InputError
+from fedsemi.scenario.catalog import Estimator
 
 FAILED, BAD_INPUT, REFUTED, INTERRUPTED = 1, 2, 3, 130
 
@@ -142,7 +143,7 @@ def bound(
     file: Annotated[Path, typer.Argument(help="A table with the columns member and score.")],
     delta: Annotated[float, typer.Option(help="The δ at which to bound ε.")],
     confidence: float = 0.95,
-    estimator: Literal["rank", "clopper-pearson", "dkw"] = "rank",
+    estimator: Estimator = "rank",
     as_json: AsJson = False,
 ) -> None:
     """Bound ε from the scores of your own independent trials. A higher score means "member"."""

@@ -1,5 +1,8 @@
 """The failures that fedsemi explains in words. Anything else is a bug and keeps its traceback."""
 
+import difflib
+from collections.abc import Callable, Iterable
+
 
 class InputError(ValueError):
     """The scenario, data or arguments cannot be used (exit status 2)."""
@@ -18,3 +21,10 @@ class DivergedError(AuditError):
             f"Training diverged: {where} is no longer finite, so there is no bound to report. "
             "Lower training.learning_rate or server.learning_rate."
         )
+
+
+def did_you_mean(word: str, choices: Iterable[str], spelled: Callable[[str], str] = str) -> str:
+    """A sentence to append to a message, or nothing."""
+    by_fold = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), by_fold, n=1, cutoff=0.7)
+    return f" Did you mean {spelled(by_fold[close[0]])}?" if close else ""

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedsemi.scenario.load import read_stored
 from fedsemi.scenario.schema import Scenario
+from fedsemi.stats.looks import Verdict
 
 FORMAT = 1
-Verdict = Literal["not-refuted", "refuted", "no-claim"]
 
 
 class Record(BaseModel):

@@ -1,7 +1,6 @@
 """The one reader of tables: CSV, TSV and Parquet, through Arrow. Cells stay text until they are typed."""
 
 import csv
-import difflib
 import io
 import itertools
 import re
@@ -17,7 +16,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from fedsemi.data.limits import MAX_COLUMNS, check_file, check_memory, check_values
-from fedsemi.errors import InputError
+from fedsemi.errors import InputError, did_you_mean
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _SEPARATORS = ",;\t|"
@@ -199,10 +198,9 @@ def _header(text: str, origin: str, wanted: Sequence[tuple[str, str]]) -> tuple[
 
 
 def _no_column(origin: str, name: str, key: str, names: list[str]) -> InputError:
-    close = difflib.get_close_matches(name, names[:1000], n=1)
     listed = ", ".join(f"{own!r:.40}" for own in names[:30]) + (", ..." if len(names) > 30 else "")
     fix = f"Set {key} to one of them." if key else f"Name one of them {name!r}."
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    hint = did_you_mean(name, names[:1000], repr)
     if key and any(map(_NUMERAL.fullmatch, names)):
         hint += " If the file has no header, set data.header = false."
     return InputError(f"{origin} has no column {name!r}. Its columns are: {listed}. {fix}{hint}")

@@ -15,6 +15,7 @@ from fedsemi.federation.system import State, System
 from fedsemi.federation.threads import in_threads
 from fedsemi.federation.updates import Updates, in_tiles, norms_of
 
+BANK_VALUES = 2**27
 _BANK_UPDATES = 100
 # Under DP-SGD the honest clients' noise is most of what they send, and a larger bank pins its variance down.
 _BANK_UPDATES_WITH_NOISE = 500
@@ -80,7 +81,7 @@ def _may_halve(system: System, state: State, table: Tensor, largest_norm: float)
     noise = system.mechanism.noise_variance(state.mechanism) ** 0.5
     in_range = noise > max(1e-2, largest_norm / 100) and largest_norm * system.sampler.size < 1e4
     # Under `replace`, the absent auditing client sends a banked update too.
-    honest_only = system.scenario.privacy.neighbours == "add-remove"
+    honest_only = not system.scenario.replaces
     return table.device.type == "cpu" and table.nbytes > _CACHE_BYTES and in_range and honest_only
 
 

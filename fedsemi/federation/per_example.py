@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fedsemi.federation.models import Loss, Model, trained_parameters
 
 # From features, labels and a mask of the real rows.
-Sampler = Callable[[Tensor, Tensor, Tensor], None]
+GradientPass = Callable[[Tensor, Tensor, Tensor], None]
 
 
-def by_hooks(module: nn.Module, loss: Loss) -> Sampler:
+def by_hooks(module: nn.Module, loss: Loss) -> GradientPass:
     """Opacus's hooks: one backward pass for the batch."""
     from opacus import GradSampleModule
 
@@ -27,7 +27,7 @@ def by_hooks(module: nn.Module, loss: Loss) -> Sampler:
     return sample
 
 
-def row_by_row(module: nn.Module, loss: Loss) -> Sampler:
+def row_by_row(module: nn.Module, loss: Loss) -> GradientPass:
     """One backward pass for each row: slow, and right for any module."""
     trained = trained_parameters(module)
 
@@ -50,7 +50,7 @@ def hooks_agree(model: Model, features: Tensor, labels: Tensor) -> bool:
     start = model.parameters_of(model.module)
     start = start + 0.02 * torch.randn(start.shape, generator=torch.Generator().manual_seed(0))
 
-    def gradients(method: Callable[[nn.Module, Loss], Sampler]) -> list[Tensor]:
+    def gradients(method: Callable[[nn.Module, Loss], GradientPass]) -> list[Tensor]:
         module = model.instance(start).eval()
         sample = method(module, model.loss)
         # Hooks act in training mode only, and dropout must stay off.

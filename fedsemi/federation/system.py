@@ -1,5 +1,6 @@
 """The built-in system: its parts, and the server's side of a round."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,8 @@ from fedsemi.federation.mechanisms.base import Mechanism, Sums
 from fedsemi.federation.models import Model
 from fedsemi.federation.optimisers import OPTIMISERS, FedAvg, Memory
 from fedsemi.federation.rng import Rng
-from fedsemi.federation.sampling import Sampler
+from fedsemi.federation.sampling import Cohort, Sampler
+from fedsemi.federation.updates import Updates
 from fedsemi.scenario.schema import Scenario
 
 
@@ -62,6 +64,16 @@ class System:
     def initial_state(self, parameters: Tensor) -> State:
         memories = (part.initial_memory(parameters) for part in (self.mechanism, self.optimiser))
         return State(0, parameters, *memories)
+
+    def play(
+        self, state: State, last: int, trials: int, send: Callable[[State, Cohort], list[Updates]], rng: Rng
+    ) -> Iterator[State]:
+        """The states after each round up to `last`. `send` gives what a round's cohort sends."""
+        while state.round < last:
+            groups = send(state, self.sampler.draw(state.round + 1, trials, rng))
+            sums = self.mechanism.contribute(groups, self.model.size, state.mechanism, rng)
+            state = self.finish_round(state, sums, rng)
+            yield state
 
     def finish_round(self, state: State, sums: Sums, rng: Rng) -> State:
         """Noise the clients' sums and take the server's step."""

@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedsemi.audit.games.federated import BANK_VALUES
 from fedsemi.errors import AuditError
+from fedsemi.federation.honest import BANK_VALUES
 from fedsemi.flower import streams
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import Deployment

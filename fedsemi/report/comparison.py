@@ -2,22 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from fedsemi.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.evidence import strongest
 from fedsemi.result import Claim, Result, SweepResult
-from fedsemi.runner.folder import flat_settings
 from fedsemi.scenario.schema import Scenario
 
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
-_CHANGE_NO_RESULT = ("base", "compute.", "sweep.")
 # Noise that is sized for one target ε misses it by a little, and differently for each mechanism.
 _SAME_EPSILON = 1.002
 
@@ -109,17 +106,16 @@ def compared_entries(sources: Sequence[Result | SweepResult]) -> list[Entry]:
         else:
             found |= {source.folder / entry.name: entry for entry in sweep_entries(source)}
     short = len({path.name for path in found}) == len(found)
-    full = [flat_settings(entry.scenario) for entry in found.values() if entry.scenario]
+    full = [entry.scenario.settings() for entry in found.values() if entry.scenario]
     swept = {key for entry in found.values() if not entry.scenario for key in entry.settings}
     keys = [
         key
         for key in dict.fromkeys([*(key for settings in full for key in settings), *sorted(swept)])
-        if not key.startswith(_CHANGE_NO_RESULT)
-        and (key in swept or any(settings.get(key) != full[0].get(key) for settings in full))
+        if key in swept or any(settings.get(key) != full[0].get(key) for settings in full)
     ]
     entries = []
     for path, entry in found.items():
-        settings = flat_settings(entry.scenario) if entry.scenario else entry.settings
+        settings = entry.scenario.settings() if entry.scenario else entry.settings
         name = path.name if short else str(path)
         entries.append(replace(entry, name=name, settings={key: settings.get(key) for key in keys}))
     # Equal settings can name other data or code, so such runs are not pooled as if they were seeds.
@@ -144,13 +140,6 @@ def configurations(entries: Sequence[Entry]) -> list[Configuration]:
         observer = wording.stronger_observer(result, scenario)
         found.append(Configuration(number, unseeded(group[0]), group, result.claim, observer))
     return found
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups: dict[_Key, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def points_of(group: Iterable[Configuration], x: str, y: str) -> list[Point]:

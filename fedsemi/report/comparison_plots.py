@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedsemi.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, COLOURS, GREY, INK, Canvas, Plot, house_style, tick_decades
-from fedsemi.report.comparison import Configuration, Point, grouped, pareto_front, points_of
+from fedsemi.report.comparison import Configuration, Point, pareto_front, points_of
 
 _MARKERS = "osD^vP<X"
 _MOST_NUMBERED = 40

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsemi.errors import InputError
+from fedsemi.grouping import grouped
 from fedsemi.result import Result, Row
 from fedsemi.stats import Floats
 from fedsemi.stats.roc import roc
@@ -43,10 +44,7 @@ def strongest(rows: Iterable[Row]) -> Row:
 
 
 def rows_by_attack(result: Result) -> dict[str, list[Row]]:
-    rows: dict[str, list[Row]] = {}
-    for row in result.rows:
-        rows.setdefault(row.attack, []).append(row)
-    return rows
+    return grouped(result.rows, lambda row: row.attack)
 
 
 def read_evidence(result: Result) -> Evidence:

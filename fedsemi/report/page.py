@@ -13,9 +13,10 @@ import jinja2
 import tomli_w
 from markupsafe import Markup
 
+from fedsemi.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import Plot
-from fedsemi.report.comparison import Entry, cautions, configurations, grouped, sweep_entries
+from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
 from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
 from fedsemi.report.picture import canary_png
@@ -53,7 +54,6 @@ def run_page(result: Result) -> Page:
         scenario=scenario,
         scenario_toml=tomli_w.dumps(settings),
         best=strongest(result.rows),
-        gaussian=result.epsilon_gaussian,
         attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
         views=grouped(rows_by_attack(result), lambda attack: ATTACKS[attack].view),
         stronger_observer=wording.stronger_observer(result, scenario),

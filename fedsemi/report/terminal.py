@@ -22,7 +22,7 @@ _UNLIMITED_WIDTH = 1000
 
 
 def print_result(result: Result | SweepResult) -> None:
-    console = plain_console()
+    console = _console()
     sentence = wording.verdict_sentence(result) if isinstance(result, Result) else wording.sweep_sentence(result)
     title = (f"{wording.verdict_title(result.verdict)}. ", _COLOURS.get(result.verdict or "", "bold"))
     console.print(Text.assemble("\n", title, sentence))
@@ -34,7 +34,7 @@ def print_result(result: Result | SweepResult) -> None:
 
 
 def print_plan(plan: Plan | SweepPlan) -> None:
-    console = plain_console()
+    console = _console()
     if isinstance(plan, SweepPlan):
         console.print(f"All {len(plan.cells)} cells are valid.")
         rows = [
@@ -47,7 +47,7 @@ def print_plan(plan: Plan | SweepPlan) -> None:
             ]
             for label, cell in plan.cells.items()
         ]
-        print_table(console, ["cell", "claim.epsilon", "for", "training.epsilon", "trials"], rows)
+        _print_table(console, ["cell", "claim.epsilon", "for", "training.epsilon", "trials"], rows)
         return
     console.print(f"The scenario is valid. {wording.claim_sentence(plan.claim)}\n")
     figures: dict[str, Any] = {
@@ -66,21 +66,21 @@ def print_plan(plan: Plan | SweepPlan) -> None:
 
 
 def print_bound(bound: "Bound") -> None:
-    console = plain_console()
+    console = _console()
     console.print(
         f"ε ≥ {number(bound.epsilon)} at δ = {bound.delta:g} and {wording.percent(bound.confidence)} confidence, "
         f"by {bound.estimator}, from {bound.absent:,} non-members and {bound.present:,} members."
     )
     figures = [number(bound.epsilon_gaussian), number(bound.epsilon_ceiling), number(bound.auc, 3)]
     rates = [number(rate, 4) for rate in bound.tpr_at_fpr.values()]
-    print_table(console, ["Gaussian\nreading", "ceiling", "AUC", *_rate_headings(bound.tpr_at_fpr)], [figures + rates])
+    _print_table(console, ["Gaussian\nreading", "ceiling", "AUC", *_rate_headings(bound.tpr_at_fpr)], [figures + rates])
     console.print(f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING} Each row must be an independent trial.")
     if bound.auc < 0.5 and bound.epsilon == 0:
         console.print("Members score lower on the whole. If low means member, as for a loss, negate the scores.")
 
 
 def print_trace(trace: Trace) -> None:
-    console = plain_console()
+    console = _console()
     seen = "stands out from" if trace.p_value <= 0.05 else "does not stand out from"
     console.print(
         f"Row {trace.target} {seen} {trace.reference_records:,} reference records ({wording.p_text(trace.p_value)}). "
@@ -89,17 +89,17 @@ def print_trace(trace: Trace) -> None:
     rows = [
         [str(step.round), number(step.semi), number(step.loss, 4), number(step.loss_diff, 4)] for step in trace.rounds
     ]
-    print_table(console, ["round", "SeMI (σ)", "loss", "fall in loss"], rows)
+    _print_table(console, ["round", "SeMI (σ)", "loss", "fall in loss"], rows)
     for note in trace.notes:
         console.print(note)
 
 
-def plain_console() -> Console:
+def _console() -> Console:
     """Users' text is never read as markup."""
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def _print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, padding=0)
     for heading in headings:
         table.add_column(Text(heading), justify="right")
@@ -126,7 +126,7 @@ def _print_run(console: Console, result: Result) -> None:
         ]
         for row in result.rows
     ]
-    print_table(console, [*headings, *_rate_headings(rates), "model\naccuracy", *["names\nτ"] * hits], rows)
+    _print_table(console, [*headings, *_rate_headings(rates), "model\naccuracy", *["names\nτ"] * hits], rows)
     for finding in result.findings:
         console.print(Text.assemble((f"Finding ({finding.kind}): ", "bold yellow"), finding.message, "\n"))
     console.print(wording.claim_sentence(result.claim))
@@ -167,7 +167,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
         "whole\nrun's ε",
         "model\naccuracy",
     ]
-    print_table(console, [*(key.replace(".", ".\n") for key in keys), *headings], rows)
+    _print_table(console, [*(key.replace(".", ".\n") for key in keys), *headings], rows)
     for cell in sweep.failed:
         console.print(f"{cell.name} failed: {cell.error}")
     console.print(f"Each cell's verdict and bounds hold by themselves. {wording.GAUSSIAN_CAVEAT}", style="dim")

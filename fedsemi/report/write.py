@@ -1,19 +1,17 @@
 """Writing reports into folders. The pages are imported on first use, since matplotlib is slow to import."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedsemi.api import load
 from fedsemi.errors import InputError
 from fedsemi.files import write_atomically
+from fedsemi.folders import claimed, default_folder, read_folder, write_marker
 from fedsemi.report.comparison import Entry, compared_entries, sweep_entries
 from fedsemi.report.tables import rounds_csv, summary_csv
-from fedsemi.result import FORMAT, Result, SweepResult
-from fedsemi.runner.folder import claimed, short_hash
+from fedsemi.result import Result, SweepResult
 
 if TYPE_CHECKING:
     from fedsemi.report.page import Page
@@ -41,7 +39,7 @@ def write_sweep_report(sweep: SweepResult, out: Path | None = None) -> None:
 
 def rebuild_report(folders: Sequence[Path], out: Path | None) -> Path:
     """The report of one run or sweep, in place unless `out` is given, or a comparison of several. Gives its page."""
-    sources = list({source.folder: source for source in map(load, folders)}.values())
+    sources = list({source.folder: source for source in map(read_folder, map(Path.expanduser, folders))}.values())
     if not sources:
         raise InputError("Name at least one run folder.")
     out = out and out.expanduser()
@@ -61,7 +59,7 @@ def rebuild_report(folders: Sequence[Path], out: Path | None) -> Path:
 
 def _compare(sources: Sequence[Result | SweepResult], out: Path | None) -> Path:
     entries = compared_entries(sources)
-    out = out or Path("runs") / f"comparison-{short_hash(sorted(source.folder for source in sources))}"
+    out = out or default_folder("comparison", sorted(source.folder for source in sources))
     with _sole_use(out, None):
         _write_comparison(entries, None, {entry.name: entry.result.folder for entry in entries if entry.result}, out)
     return out
@@ -75,7 +73,7 @@ def _sole_use(out: Path, source: Result | SweepResult | None) -> Iterator[None]:
     manifest = "result.json" if in_place else f"{kind}-report.json"
     with claimed(out, manifest):
         if not in_place:
-            write_atomically(out / manifest, json.dumps({"format": FORMAT}) + "\n")
+            write_marker(out / manifest)
         yield
 
 

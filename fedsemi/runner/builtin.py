@@ -11,8 +11,9 @@ from fedsemi.federation.claims import build_mechanism, claimed_guarantee, run_ep
 from fedsemi.federation.evaluation import starting_parameters
 from fedsemi.federation.mechanisms.base import Mechanism
 from fedsemi.federation.system import State, System
+from fedsemi.folders import short_hash
 from fedsemi.result import Training
-from fedsemi.runner.folder import identity_of, short_hash
+from fedsemi.runner.folder import identity_of
 from fedsemi.runner.inputs import Inputs
 from fedsemi.runner.memory import checked_memory
 from fedsemi.runner.subject import Description, Site

@@ -1,6 +1,5 @@
 """Running or checking a scenario, which may be a sweep."""
 
-import json
 import logging
 import time
 import traceback
@@ -11,10 +10,12 @@ from pathlib import Path
 from fedsemi.errors import AuditError, InputError
 from fedsemi.federation.threads import one_thread_per_task
 from fedsemi.files import write_atomically
+from fedsemi.folders import SWEEP_MANIFEST, claimed, default_folder, write_marker
+from fedsemi.grouping import grouped
 from fedsemi.report.write import write_sweep_report
-from fedsemi.result import FORMAT, Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
+from fedsemi.result import Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
 from fedsemi.runner.audit import Command, audit_identity, run_audit
-from fedsemi.runner.folder import SWEEP_MANIFEST, claimed, refuse_if_other, short_hash
+from fedsemi.runner.folder import for_json, refuse_if_other
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.plan import plan_of, subject_of
 from fedsemi.runner.progress import Progress
@@ -24,8 +25,6 @@ from fedsemi.scenario.load import Draft
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.sweep import Cell
 from fedsemi.stats.looks import verdict_of
-
-_RUNS = Path("runs")
 
 
 def check_one(draft: Draft, scenario: Scenario) -> Plan:
@@ -42,7 +41,7 @@ def run_one(draft: Draft, scenario: Scenario, out: Path | None, progress: Progre
         with progress.stage("Reading the data and sizing the claim"):
             subject = subject_of(scenario, draft.origin, InputCache())
             identity = audit_identity(subject.description)
-        path = out or _RUNS / f"{draft.name}-{short_hash(identity)}"
+        path = out or default_folder(draft.name, identity)
         return run_audit(subject, scenario.audit.states("calibration_trials"), path, command, began)
 
 
@@ -51,11 +50,11 @@ def run_sweep(draft: Draft, cells: list[Cell], out: Path | None, progress: Progr
     with _command(cells[0].scenario, progress, len(cells)) as command:
         with progress.stage(f"Checking {len(cells)} cells"):
             descriptions = _describe(draft, order, cache)
-        path = out or _RUNS / f"{draft.name}-{_grid_hash(draft)}"
+        path = out or default_folder(draft.name, _grid_identity(draft))
         with claimed(path, SWEEP_MANIFEST):
             for name, description in descriptions.items():
                 refuse_if_other(path / name, audit_identity(description))
-            write_atomically(path / SWEEP_MANIFEST, json.dumps({"format": FORMAT}) + "\n")
+            write_marker(path / SWEEP_MANIFEST)
             outcomes = {}
             for place, cell in enumerate(order, 1):
                 progress.say(f"Cell {place} of {len(cells)}: {cell.label}")
@@ -81,14 +80,15 @@ def _command(scenario: Scenario, progress: Progress, cells: int) -> Iterator[Com
 
 def _sharing_data(cells: list[Cell]) -> list[Cell]:
     """Cells with the same data run one after another, so that it is read once."""
-    groups: dict[str, list[Cell]] = {}
-    for cell in cells:
-        groups.setdefault(f"{cell.scenario.seed} {cell.scenario.data!r}", []).append(cell)
+    groups = grouped(cells, lambda cell: f"{cell.scenario.seed} {cell.scenario.data!r}")
     return [cell for group in groups.values() for cell in group]
 
 
 def _describe(draft: Draft, cells: list[Cell], cache: InputCache) -> dict[str, Description]:
-    """Faults that only the data or the model can show are found for every cell before any runs."""
+    """Faults that only the data or the model can show are found for every cell before any runs.
+
+    The subjects are not kept, since each may hold a data set and a model of its own.
+    """
     descriptions, faults = {}, {}
     # Backwards, so that the first cell's data is the one left in the cache.
     for cell in reversed(cells):
@@ -115,9 +115,7 @@ def _run_cell(draft: Draft, cell: Cell, cache: InputCache, path: Path, command: 
         failure = traceback.format_exc()
     if failure:
         command.progress.say(f"This cell failed, and the others go on. {failure}", logging.ERROR)
-    # JSON has no infinity.
-    settings = {key: "inf" if value == float("inf") else value for key, value in cell.settings.items()}
-    return SweepCell(name=cell.folder_name, settings=settings, result=result, error=failure)
+    return SweepCell(name=cell.folder_name, settings=for_json(cell.settings), result=result, error=failure)
 
 
 def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepResult:
@@ -134,7 +132,7 @@ def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepRe
     )
 
 
-def _grid_hash(draft: Draft) -> str:
-    """Of all but the values on the axes, the trial count and `[compute]`, so that changing those resumes."""
+def _grid_identity(draft: Draft) -> object:
+    """All but the values on the axes, the trial count and `[compute]`, so that changing those resumes."""
     fixed = draft.overridden({"audit.trials": 0, "compute": {}, "sweep": {}}).values
-    return short_hash([fixed, sorted(draft.values["sweep"])])
+    return [fixed, sorted(draft.values["sweep"])]

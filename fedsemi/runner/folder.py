@@ -1,6 +1,5 @@
-"""A run folder: whose it is, who may write to it, and its results."""
+"""A run folder that is being written: whose it is, and what must not change when it is resumed."""
 
-import hashlib
 import json
 import logging
 import os
@@ -10,58 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from fedsemi import __version__
 from fedsemi.errors import InputError
 from fedsemi.files import PARTIAL_SUFFIX, write_atomically
-from fedsemi.result import FORMAT, Result, SweepCell, SweepResult
+from fedsemi.folders import MANIFEST, claimed, read_json, read_result
+from fedsemi.result import FORMAT, Result
 from fedsemi.runner.progress import logger
 from fedsemi.scenario.inputs import uses_files
 from fedsemi.scenario.schema import Scenario
 
-_LOCK = ".lock"
-MANIFEST = "run.json"
-SWEEP_MANIFEST = "sweep.json"
-# They change how much is measured, or where, but not what.
-_NOT_IDENTITY = ("audit.trials", "audit.calibration_trials", "base", "compute.", "sweep.")
-
-
-def flat_settings(scenario: Scenario) -> dict[str, Any]:
-    """Every value by its dotted key."""
-    settings: dict[str, Any] = {}
-    for name, value in scenario.as_dict().items():
-        settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
-    return settings
+# They change how much is measured, but not what.
+_NOT_IDENTITY = ("audit.trials", "audit.calibration_trials")
 
 
 def identity_of(scenario: Scenario, fingerprints: dict[str, str]) -> dict[str, Any]:
-    settings = {key: value for key, value in flat_settings(scenario).items() if not key.startswith(_NOT_IDENTITY)}
-    # JSON has no infinity.
-    return {key: "inf" if value == float("inf") else value for key, value in settings.items()} | fingerprints
+    settings = {key: value for key, value in scenario.settings().items() if key not in _NOT_IDENTITY}
+    return for_json(settings) | fingerprints
 
 
-def short_hash(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:8]
-
-
-@contextmanager
-def claimed(path: Path, manifest: str) -> Iterator[None]:
-    """Sole use of a folder that is new, empty, or holds `manifest`."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        names = {entry.name for entry in path.iterdir() if not entry.name.endswith((_LOCK, PARTIAL_SUFFIX))}
-        if names and manifest not in names:
-            kind = "a sweep" if SWEEP_MANIFEST in names else "a single run" if MANIFEST in names else "other files"
-            raise InputError(f"{path} already holds {kind}, which would be overwritten. Choose another --out.")
-        lock = FileLock(path / _LOCK).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another process is writing to {path}. Wait for it, or choose another --out.") from None
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"{path} cannot be used as a folder: {error.strerror}. Choose another --out.") from None
-    with lock:
-        yield
+def for_json(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {key: "inf" if value == float("inf") else value for key, value in settings.items()}
 
 
 def write_scenario(folder: Path, scenario: Scenario) -> None:
@@ -149,39 +118,6 @@ def refuse_if_other(path: Path, identity: dict[str, Any]) -> None:
     if changed:
         differences = settings or [f"  the {key.removeprefix('fingerprint.')} changed" for key in changed]
         raise InputError("\n".join([f"{path} belongs to another audit:", *differences, advice]))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}.") from None
-    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
-        raise InputError(f"{path} was not written by fedsemi.")
-    if values["format"] > FORMAT:
-        raise InputError(f"{path} has format {values['format']}, and this fedsemi reads up to {FORMAT}. Upgrade it.")
-    return values
-
-
-def read_result(path: Path) -> Result:
-    if not (path / "result.json").is_file():
-        state = "is unfinished. Repeat the command that began it" if (path / MANIFEST).exists() else "is no run folder"
-        raise InputError(f"{path} {state}.")
-    try:
-        return Result.model_validate(read_json(path / "result.json") | {"folder": path.resolve()})
-    except ValidationError as error:
-        raise InputError(f"{path / 'result.json'} is damaged: {error}") from None
-
-
-def read_sweep(path: Path) -> SweepResult:
-    if not (path / "result.json").is_file():
-        raise InputError(f"{path} is unfinished. Repeat the command that began it.")
-    values = read_json(path / "result.json")
-    cells = [
-        SweepCell.model_validate(cell | {"result": None if cell["error"] else read_result(path / cell["name"])})
-        for cell in values["cells"]
-    ]
-    return SweepResult.model_validate(values | {"cells": cells, "folder": path.resolve()})
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import math
 
 import psutil
 
-from fedsemi.audit.games.federated import BANK_VALUES
 from fedsemi.audit.study import reference_size
 from fedsemi.errors import InputError
+from fedsemi.federation.honest import BANK_VALUES
 from fedsemi.scenario.schema import Scenario
 
 _LIBRARIES = 600 * 2**20

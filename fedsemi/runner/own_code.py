@@ -25,16 +25,14 @@ from fedsemi.result import Training, insertion_name
 from fedsemi.runner.inputs import InputCache, Inputs
 from fedsemi.runner.plan import resolved_for, with_inputs
 from fedsemi.runner.subject import Description, Site
-from fedsemi.scenario.own_code import changed_keys
 from fedsemi.scenario.schema import Scenario
+from fedsemi.scenario.unused import idle_notes
 from fedsemi.stats.accounting import Exposure, Guarantee
 from fedsemi.stats.curves import Line
 
 # Only for types: `fedsemi.flower` must turn telemetry off before Flower is imported.
 if TYPE_CHECKING:
     from flwr.app import ArrayRecord
-
-_READ_BY_APPS = {"data.clients", "training.rounds", "training.clients_per_round", "training.dropout"}
 
 
 def own_code_subject(scenario: Scenario, origin: str, cache: InputCache) -> "OwnCodeSubject":
@@ -66,7 +64,7 @@ def stated_guarantee(scenario: Scenario) -> Guarantee | None:
         return Guarantee(privacy.epsilon, privacy.delta, line, "client", privacy.neighbours, privacy.covers)
     if privacy.mechanism == "none" or not privacy.noise_multiplier:
         return None
-    once = Exposure(privacy.noise_multiplier, replace=privacy.neighbours == "replace")
+    once = Exposure(privacy.noise_multiplier, replace=scenario.replaces)
     return Guarantee(once.epsilon(privacy.delta), privacy.delta, once.curve(), "client", privacy.neighbours, "round")
 
 
@@ -135,14 +133,7 @@ class OwnCodeSubject:
                 "Where replays reuse honest training, the rounds after the canary's reuse its round's updates. "
                 "Mods, sampling, aggregation and noise always run afresh."
             )
-        unused = ["training.sampling"] * (scenario.training.sampling != "poisson")
-        if scenario.flower.app:
-            tables = {name: changed_keys(getattr(scenario, name)) for name in ("data", "model", "training")}
-            keys = {f"{name}.{key}" for name, changed in tables.items() for key in changed} - _READ_BY_APPS
-            unused = sorted(keys - ({"training.local_epochs"} if scenario.training.local_epochs == 1 else set()))
-        unused += ["privacy.min_survivors"] * (scenario.privacy.min_survivors is not None)
-        if unused:
-            yield f"Your code decides what {', '.join(unused)} would. The scenario's values have no effect."
+        yield from idle_notes(scenario)
 
 
 def _save_snapshot(site: Site, round_: int, record: "ArrayRecord") -> None:

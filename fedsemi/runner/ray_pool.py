@@ -16,7 +16,7 @@ from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import AuditError, InputError
 from fedsemi.federation.threads import work_on_one_thread
 from fedsemi.runner.blocks import Arrays, Block, run_block
-from fedsemi.runner.progress import Progress
+from fedsemi.runner.progress import Progress, logger
 from fedsemi.runner.ray_start import ray_session
 from fedsemi.runner.shipping import Packer, Unpacker
 from fedsemi.scenario.schema import Compute
@@ -116,7 +116,7 @@ class RayPool:
     def _admit(self, greeting: Any) -> None:
         actor = self._starting.pop(greeting)
         try:
-            logging.getLogger("fedsemi").info("Ray actor ready: %s", _outcome(greeting))
+            logger.info("Ray actor ready: %s", _outcome(greeting))
         except (RayActorError, OutOfMemoryError) as error:
             self._failed_starts += 1
             if self._failed_starts >= _MOST_LOSSES and not self._ready:

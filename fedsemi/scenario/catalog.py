@@ -1,8 +1,10 @@
-"""Attacks, canaries and mechanisms by name. Code is named as text so that checking a scenario imports none."""
+"""Estimators, attacks, canaries and mechanisms by name. Code is named as text, so checking a scenario imports none."""
 
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
+
+Estimator = Literal["rank", "clopper-pearson", "dkw"]
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ MEAN_GAME_ATTACKS = ("semi", "semi-max", "semi-unif", "final")
 
 CANARIES = {
     "update": "update:choose",
-    "natural": "natural:choose_natural",
-    "mislabelled": "natural:choose_mislabelled",
+    "natural": "natural:choose",
+    "mislabelled": "natural:choose",
     "outlier": "outlier:choose",
     "crafted": "crafted:choose",
 }

@@ -1,6 +1,5 @@
 """The `[data]` and `[model]` tables."""
 
-import difflib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,11 +7,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedsemi.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_VALUES
+from fedsemi.errors import did_you_mean
 from fedsemi.scenario.table import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
 from fedsemi.usercode import is_spec, spec_problem
 
 NAMED_SOURCES = ("digits", "synthetic", "fashion-mnist", "mnist", "cifar10")
 NAMED_MODELS = ("softmax", "linear", "mlp", "cnn")
+_RELATIVE = "Paths start from the scenario's folder."
 
 
 class Data(Table):
@@ -105,14 +106,11 @@ def input_problems(data: Data, model: Model, base: Path) -> Iterator[Problem]:
     for key, spec in model.code.items():
         if key == "model.kind" and ":" not in spec:
             choices = f"Use one of {', '.join(NAMED_MODELS)}, or module:function."
-            yield Problem(key, f"no model {spec!r}.{_nearest(spec, NAMED_MODELS)} {choices}")
+            yield Problem(key, f"no model {spec!r}.{did_you_mean(spec, NAMED_MODELS)} {choices}")
         elif problem := spec_problem(spec, base):
             yield Problem(key, problem)
     if model.weights is not None and not _exists(model.weights, base):
         yield Problem("model.weights", f"no file {str(base / model.weights)!r}. {_RELATIVE}")
-
-
-_RELATIVE = "Paths start from the scenario's folder."
 
 
 def _source_problems(data: Data, base: Path) -> Iterator[Problem]:
@@ -141,7 +139,7 @@ def _source_problems(data: Data, base: Path) -> Iterator[Problem]:
     else:
         yield Problem(
             "data.source",
-            f"no file or folder {str(base / source)!r}.{_nearest(source, NAMED_SOURCES)} {_RELATIVE} "
+            f"no file or folder {str(base / source)!r}.{did_you_mean(source, NAMED_SOURCES)} {_RELATIVE} "
             f"The other sources are {', '.join(NAMED_SOURCES)} and module:function.",
         )
 
@@ -151,8 +149,3 @@ def _exists(name: str, base: Path) -> bool:
         return bool(name) and located(name, base).exists()
     except (OSError, RuntimeError):  # A name that is too long, or an unknown ~user.
         return False
-
-
-def _nearest(word: str, choices: tuple[str, ...]) -> str:
-    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""

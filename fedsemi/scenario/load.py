@@ -1,7 +1,6 @@
 """Reading a scenario, applying overrides, and reporting every fault at once."""
 
 import copy
-import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fedsemi.errors import InputError
+from fedsemi.errors import InputError, did_you_mean
 from fedsemi.scenario import checks
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario
@@ -147,7 +146,7 @@ def read_stored(path: Path) -> Scenario:
 def find_shipped(name: str, missing: str = "no shipped scenario of that name") -> Path:
     shipped = shipped_scenarios()
     if name not in shipped:
-        raise InputError(f"{name}: {missing}.{_suggest(name, shipped)} `fedsemi list` shows the shipped ones.")
+        raise InputError(f"{name}: {missing}.{did_you_mean(name, shipped)} `fedsemi list` shows the shipped ones.")
     return shipped[name]
 
 
@@ -181,13 +180,8 @@ def unknown_key(key: str) -> str:
     table, _, name = key.rpartition(".")
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
     beside = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == table]
-    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else _suggest(name, beside)
-    return "unknown key." + (hint or _suggest(key, keys) or f" The keys here are: {', '.join(beside or keys)}.")
-
-
-def _suggest(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(name, beside)
+    return "unknown key." + (hint or did_you_mean(key, keys) or f" The keys here are: {', '.join(beside or keys)}.")
 
 
 def _field_problem(details: ErrorDetails) -> Problem:

@@ -88,7 +88,7 @@ def own_code_defaults(scenario: Scenario) -> Scenario:
 def own_code_problems(scenario: Scenario) -> Iterator[Problem]:
     flower = scenario.flower
     if not flower.in_use:
-        for key in changed_keys(flower):
+        for key in _changed_keys(flower):
             yield Problem(f"flower.{key}", "has no effect without flower.strategy or flower.app. Give one of them.")
         return
     if flower.strategy is not None and flower.app is not None:
@@ -99,7 +99,7 @@ def own_code_problems(scenario: Scenario) -> Iterator[Problem]:
     yield from _game_problems(scenario)
 
 
-def changed_keys(table: Table) -> list[str]:
+def _changed_keys(table: Table) -> list[str]:
     """A resolved scenario states every key, so a key counts as set only if it differs from its default."""
     return [key for key, field in type(table).model_fields.items() if getattr(table, key) != field.default]
 
@@ -160,9 +160,9 @@ def _claim_problems(scenario: Scenario) -> Iterator[Problem]:
             "privacy.target_epsilon",
             "your code sizes its own noise. State what it claims, as privacy.noise_multiplier or privacy.epsilon.",
         )
-    unused = [f"privacy.{key}" for key in changed_keys(privacy) if key in _MECHANISM_KEYS]
+    unused = [f"privacy.{key}" for key in _changed_keys(privacy) if key in _MECHANISM_KEYS]
     # The server's other defaults follow its optimiser.
-    unused += [f"server.{key}" for key in changed_keys(scenario.server)[:1]]
+    unused += [f"server.{key}" for key in _changed_keys(scenario.server)[:1]]
     for key in unused:
         yield Problem(key, "configures fedsemi's own server, and yours runs in its place. Set it in your strategy.")
 

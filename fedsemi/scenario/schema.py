@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator
 
-from fedsemi.scenario.catalog import ATTACKS, CANARIES, MECHANISMS
+from fedsemi.scenario.catalog import ATTACKS, CANARIES, MECHANISMS, Estimator
 from fedsemi.scenario.inputs import Data, Model
 from fedsemi.scenario.own_code import Flower
 from fedsemi.scenario.table import MAX_CANARIES, MAX_CLIENTS, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
@@ -143,7 +143,7 @@ class Audit(Table):
     reference_size: Annotated[Whole, Field(ge=10, le=20_000)] = 300
     """Mock clients from which the observer estimates the honest updates. Under `dp-sgd` these are records,
     by default 2,000."""
-    estimator: Literal["rank", "clopper-pearson", "dkw"] = "rank"
+    estimator: Estimator = "rank"
     """How scores become `epsilon_lower`."""
     confidence: Annotated[float, Field(ge=0.5, le=0.999999)] = 0.95
     """The confidence of every bound."""
@@ -227,3 +227,12 @@ class Scenario(Table):
     def as_dict(self) -> dict[str, Any]:
         """Every key that has a value, as TOML would hold it."""
         return self.model_dump(exclude_none=True, warnings=False)
+
+    def settings(self) -> dict[str, Any]:
+        """By dotted key, every value that can change what is measured."""
+        settings: dict[str, Any] = {}
+        for name, value in self.model_dump(
+            exclude={"base", "compute", "sweep"}, exclude_none=True, warnings=False
+        ).items():
+            settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
+        return settings

@@ -1,16 +1,18 @@
-"""Keys that a built-in scenario's other settings leave without effect."""
+"""Keys that a scenario's other settings leave without effect."""
 
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario
-from fedsemi.scenario.table import Table
+
+_READ_FOR_APPS = {"data.clients", "training.rounds", "training.clients_per_round", "training.dropout"}
 
 
 def idle_keys(scenario: Scenario) -> set[str]:
     """Of a resolved scenario, whatever their values."""
     mechanism, optimizer, game = scenario.privacy.mechanism, scenario.server.optimizer, scenario.audit.game
     if game == "mean":
-        tables = ("data", "model", "training", "server", "privacy", "canary")
-        return {key for table in tables for key in _keys(scenario, table)} - {"training.rounds", "privacy.delta"}
+        system = _keys(scenario, "data", "model", "training", "server", "privacy", "canary")
+        return set(system) - {"training.rounds", "privacy.delta"}
+    own_code = scenario.flower.in_use
     used_when = {
         ("data.alpha",): scenario.data.partition == "dirichlet",
         ("data.rows", "data.features"): scenario.data.source == "synthetic",
@@ -20,10 +22,12 @@ def idle_keys(scenario: Scenario) -> set[str]:
         ("server.adaptivity",): optimizer not in ("fedavg", "fedavgm"),
         ("privacy.noise_multiplier", "privacy.target_epsilon"): mechanism != "none",
         ("privacy.target_quantile", "privacy.clip_learning_rate", "privacy.count_noise"): mechanism == "adaptive",
-        ("privacy.min_survivors",): mechanism == "distributed",
-        ("privacy.covers",): scenario.flower.in_use,
+        ("privacy.min_survivors",): mechanism == "distributed" and not own_code,
+        ("training.sampling",): not own_code,
+        ("privacy.covers",): own_code,
         ("audit.canaries",): game == "one-run",
         _keys(scenario, "mean"): False,
+        tuple(set(_keys(scenario, "data", "model", "training")) - _READ_FOR_APPS): not scenario.flower.app,
     }
     return {key for keys, used in used_when.items() if not used for key in keys}
 
@@ -35,9 +39,8 @@ def idle_notes(scenario: Scenario) -> list[str]:
     return [f"With the other settings, these have no effect: {', '.join(changed)}."] if changed else []
 
 
-def _keys(scenario: Scenario, name: str) -> tuple[str, ...]:
-    table: Table = getattr(scenario, name)
-    return tuple(f"{name}.{key}" for key in type(table).model_fields)
+def _keys(scenario: Scenario, *tables: str) -> tuple[str, ...]:
+    return tuple(f"{name}.{key}" for name in tables for key in type(getattr(scenario, name)).model_fields)
 
 
 def _value(scenario: Scenario, key: str) -> object:

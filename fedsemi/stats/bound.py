@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsemi.errors import InputError
+from fedsemi.scenario.catalog import Estimator
 from fedsemi.stats import Floats, thresholds
 from fedsemi.stats.curves import Curve
 from fedsemi.stats.rank import RankTests
 from fedsemi.stats.roc import auc, tpr_at_fpr
 
-Estimator = Literal["rank", "clopper-pearson", "dkw"]
 LEAST_SCORES = 4
 
 

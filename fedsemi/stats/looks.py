@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Verdict = Literal["not-refuted", "refuted", "no-claim"]
 FALSE_ALARM_RATE = 0.001
 _FIRST_LOOK = 250
 
@@ -29,7 +30,7 @@ class Looks:
         return 1 / (len(self.counts) * later)
 
 
-def verdict_of(p_value: float | None, audits: int = 1) -> Literal["not-refuted", "refuted", "no-claim"]:
+def verdict_of(p_value: float | None, audits: int = 1) -> Verdict:
     """For the smallest p-value of this many audits."""
     if p_value is None:
         return "no-claim"

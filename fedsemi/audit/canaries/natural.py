@@ -7,15 +7,18 @@ from torch import Tensor
 from fedsemi.audit.canary import Canary
 from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.study import Study
+from fedsemi.federation.batches import Shards
 
 
-def choose_natural(study: Study, insertion: Insertion) -> Canary:
-    return Canary.of_data(study.mocks(study.split.candidates, 1, "canary").only(0))
+def choose(study: Study, insertion: Insertion) -> Canary:
+    return Canary.of_data(ordinary_clients(study, 1).only(0))
 
 
-def choose_mislabelled(study: Study, insertion: Insertion) -> Canary:
-    data = study.mocks(study.split.candidates, 1, "canary").only(0)
-    return Canary.of_data(replace(data, labels=wrong_labels(study, data.labels)))
+def ordinary_clients(study: Study, count: int) -> Shards:
+    data = study.mocks(study.split.candidates, count, "canary")
+    return (
+        replace(data, labels=wrong_labels(study, data.labels)) if study.scenario.canary.kind == "mislabelled" else data
+    )
 
 
 def wrong_labels(study: Study, labels: Tensor) -> Tensor:

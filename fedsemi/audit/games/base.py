@@ -17,6 +17,9 @@ from fedsemi.result import Finding
 # Long enough that saving and shipping a block cost little, short enough to lose little and to balance workers.
 _BLOCK_SECONDS = 0.25
 _LARGEST_BLOCK = 2**15
+# The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
+_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
+_KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
 
 
 class Experiment(Protocol):
@@ -56,11 +59,16 @@ class Game(Protocol):
         """Of the trunk's model after this round."""
 
 
-def power_of_two(value: float, most: int) -> int:
-    """The largest power of two that is at most `value` and `most`, or else 1."""
-    return 2 ** max(math.floor(math.log2(min(max(value, 1), most))), 0)
+def batch_size_for(values: int, device_type: str, tensors: int = 1) -> int:
+    """For trials that each keep `tensors` tensors of this many values."""
+    return _power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / tensors) / values, 2**20)
 
 
 def block_size_for(seconds_per_trial: float) -> int:
     """From an estimate that depends on the scenario alone: a timing would change the random streams."""
-    return power_of_two(_BLOCK_SECONDS / seconds_per_trial, _LARGEST_BLOCK)
+    return _power_of_two(_BLOCK_SECONDS / seconds_per_trial, _LARGEST_BLOCK)
+
+
+def _power_of_two(value: float, most: int) -> int:
+    """The largest power of two that is at most `value` and `most`, or else 1."""
+    return 2 ** max(math.floor(math.log2(min(max(value, 1), most))), 0)

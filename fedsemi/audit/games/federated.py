@@ -4,7 +4,7 @@ They play the same rounds. A replay starts from the trunk and takes honest updat
 starts from the initial model and trains every client of every trial.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,12 +15,12 @@ from fedsemi.audit.attacks.fitted import FITTED_SEMI
 from fedsemi.audit.attacks.semi import predicted_distance
 from fedsemi.audit.auditor import AuditingClient, returning_client
 from fedsemi.audit.canary import Canary
-from fedsemi.audit.games.base import Prepared, block_size_for, power_of_two
+from fedsemi.audit.games.base import Prepared, batch_size_for, block_size_for
 from fedsemi.audit.insertion import Insertion, released_rounds
 from fedsemi.audit.observer import Briefing, Observer, Releases, named_attack
 from fedsemi.audit.study import Study
 from fedsemi.federation.evaluation import Quality, evaluate
-from fedsemi.federation.honest import Bank, FreshTraining, HonestClients
+from fedsemi.federation.honest import BANK_VALUES, Bank, FreshTraining, HonestClients
 from fedsemi.federation.local import everyone
 from fedsemi.federation.mechanisms.record import RecordLevel
 from fedsemi.federation.rng import Rng
@@ -30,28 +30,8 @@ from fedsemi.federation.system import State, System
 from fedsemi.federation.updates import Updates
 from fedsemi.scenario.catalog import ATTACKS, CANARIES, load_named
 
-BANK_VALUES = 2**27
 _HIDDEN_STATE_HORIZON = 10
-# The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
-_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
-_KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
 _PICTURES = 8
-
-
-def play(
-    system: System,
-    state: State,
-    last: int,
-    trials: int,
-    send: Callable[[State, Cohort], list[Updates]],
-    rng: Rng,
-) -> Iterator[State]:
-    """The states after each round up to `last`. `send` gives what a round's cohort sends."""
-    while state.round < last:
-        groups = send(state, system.sampler.draw(state.round + 1, trials, rng))
-        sums = system.mechanism.contribute(groups, system.model.size, state.mechanism, rng)
-        state = system.finish_round(state, sums, rng)
-        yield state
 
 
 @dataclass(frozen=True)
@@ -85,7 +65,7 @@ class Rounds:
             ]
 
         seen = set(self.released)
-        states = play(self.system, self.start, self.released[-1], trials, send, rng)
+        states = self.system.play(self.start, self.released[-1], trials, send, rng)
         models = [self.start.parameters, *(state.parameters for state in states if state.round in seen)]
         return Releases(self.released, models), place
 
@@ -97,8 +77,7 @@ class RoundsExperiment:
     tensors_per_trial: int
 
     def batch_size(self, device_type: str) -> int:
-        size, kept = self.rounds.system.model.size, self.tensors_per_trial
-        return power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / kept) / size, 2**20)
+        return batch_size_for(self.rounds.system.model.size, device_type, self.tensors_per_trial)
 
     def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
         return self.observer.scores(*self.rounds.releases(present, trials, rng))

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from fedsemi.audit.attacks.paper import replacement_pair
-from fedsemi.audit.games.base import Prepared, block_size_for, power_of_two
+from fedsemi.audit.games.base import Prepared, batch_size_for, block_size_for
 from fedsemi.audit.gaussian import Spectrum
 from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.observer import named_attack
 from fedsemi.federation.rng import Rng
 from fedsemi.scenario.schema import Scenario
-
-_BATCH_VALUES = {"cpu": 2**19, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class MeanExperiment:
     def batch_size(self, device_type: str) -> int:
         mean = self.scenario.mean
         values = mean.dimension * max(mean.batch_size, self.scenario.training.rounds)
-        return power_of_two(_BATCH_VALUES[device_type] / values, 2**20)
+        return batch_size_for(values, device_type)
 
     def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
         mean, rounds = self.scenario.mean, self.scenario.training.rounds

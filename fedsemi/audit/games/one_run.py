@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsemi.audit.attacks.semi import mixed, step_sums, total, windows
-from fedsemi.audit.canaries.natural import wrong_labels
+from fedsemi.audit.canaries.natural import ordinary_clients
 from fedsemi.audit.canaries.update import oversized_norm, quiet_directions
 from fedsemi.audit.canary import Canary, unit_weights
-from fedsemi.audit.games.federated import play
 from fedsemi.audit.insertion import Insertion, released_rounds
 from fedsemi.audit.observer import Briefing, Releases
 from fedsemi.audit.study import Study
@@ -47,10 +46,8 @@ class _Canaries:
         self._data = None
         self.rows = torch.full_like(self._all, trunk.split.clients.mean_size)
         if trunk.scenario.canary.kind != "update":
-            data = trunk.mocks(trunk.split.candidates, self.count, "canary")
-            wrong = trunk.scenario.canary.kind == "mislabelled"
-            self._data = replace(data, labels=wrong_labels(trunk, data.labels)) if wrong else data
-            self.rows = data.sizes
+            self._data = ordinary_clients(trunk, self.count)
+            self.rows = self._data.sizes
 
     def eligible(self, round_: int) -> Tensor:
         rounds = self._insertion.rounds
@@ -102,7 +99,7 @@ def play_one_run(trunk: Study, insertion: Insertion, advance: Callable[[], None]
         return groups
 
     start = trunk.state_after(0)
-    states = [start, *play(system, start, last, 1, send, rng)]
+    states = [start, *system.play(start, last, 1, send, rng)]
     quality = evaluate(system, states[-1].parameters, trunk.split.test, "of the run with canaries")
     scores = _score(Study(system, trunk.split, states.__getitem__, trunk.threads, revisits=False), canaries, advance)
     return OneRun(scores.cpu().numpy(), canaries.included.cpu().numpy(), quality)
