@@ -1,10 +1,14 @@
 """The reference job, and timing side by side."""
 
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -70,7 +74,34 @@ def best_times(contenders: Mapping[str, Callable[[], object]], repeats: int = 5)
     return best
 
 
-def print_table(headings: list[str], rows: list[list[object]]) -> None:
+def floors() -> tuple[float, float]:
+    """Seconds for one draw of `torch.randn`, and for one floating-point operation of a large matrix product."""
+    noise, square = torch.empty(2**16), torch.ones(1024, 1024)
+    times = best_times({"draw": lambda: [noise.normal_() for _ in range(100)], "product": lambda: square @ square})
+    return times["draw"] / (100 * len(noise)), times["product"] / (2 * 1024**3)
+
+
+def python(*words: object) -> tuple[float, str]:
+    """The wall time of a Python process on one core, and what it printed."""
+    began, environment = time.perf_counter(), os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, check=True, env=environment)
+    return time.perf_counter() - began, done.stdout.decode()
+
+
+def command(*words: object) -> tuple[float, str]:
+    return python("-m", "fedsemi", *words)
+
+
+def run_parts(*parts: Callable[[], None]) -> None:
+    """All of them, or those that the command line names."""
+    named = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or named:
+        print(f"\n## {name}\n", flush=True)
+        named[name]()
+
+
+def print_table(headings: list[str], rows: Iterable[list[object]]) -> None:
     """As Markdown, ready for the docs."""
-    for row in (headings, ["---"] * len(headings), *rows):
-        print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+    for row in chain([headings, ["---"] * len(headings)], rows):
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 
 import psutil
-from common import CPU, print_table, subject, trained_game
+from common import CPU, print_table, run_parts, subject, trained_game
 
 import fedsemi
 from fedsemi.audit.insertion import Insertion
@@ -82,7 +82,4 @@ def actors() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (actors, memory, rounds, sweep)}
-    for name in sys.argv[1:] or parts:
-        print(f"\n## {name}\n", flush=True)
-        parts[name]()
+    run_parts(actors, memory, rounds, sweep)

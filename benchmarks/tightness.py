@@ -1,9 +1,8 @@
 """How close audits come to their claims. Name parts to run only those. Runs are kept in runs/, and resume."""
 
 import statistics
-import sys
 
-from common import print_table
+from common import print_table, run_parts
 
 import fedsemi
 
@@ -76,7 +75,4 @@ def one_run() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (mechanisms, canaries, best_round, returning_client, one_run)}
-    for name in sys.argv[1:] or parts:
-        print(f"\n## {name}\n", flush=True)
-        parts[name]()
+    run_parts(mechanisms, canaries, best_round, returning_client, one_run)

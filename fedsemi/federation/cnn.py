@@ -1,6 +1,6 @@
 """The built-in convolutional network, and its fastest layouts on a CPU."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,27 +34,31 @@ class Cnn(nn.Sequential):
             nn.Linear(32 * (height // 4) * (width // 4), outputs),
         )
 
-    def quick_forward(self, images: Tensor) -> Tensor:
-        """The same function as `forward`, but without hooks or second derivatives."""
-        blocked = WIDE_VECTORS and images.is_cpu and images[:, 0].numel() >= _BLOCKED_PIXELS
-        return self._blocked(images) if blocked else self._channels_last(images)
 
-    def _blocked(self, images: Tensor) -> Tensor:
-        """In oneDNN's own layout, where 16 channels fill one vector register."""
-        first, pool, relu, second, _, _, flatten, linear = self
-        pooled = pool(second(relu(pool(first(images.to_mkldnn())))))
-        return linear(flatten(relu(pooled.to_dense())))
-
-    def _channels_last(self, images: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        first, pool, relu, second, _, _, _, linear = layers
-        # The bias commutes with pooling too.
-        hidden = pool(functional.conv2d(images, _last(first.weight), padding=1)) + first.bias[:, None, None]
-        hidden = relu(pool(functional.conv2d(relu(hidden), _last(second.weight), second.bias, padding=1)))
-        # Reordering the weights is cheaper than reordering a batch and its gradient.
-        weight = linear.weight.unflatten(1, (hidden.shape[1], -1)).mT.flatten(1)
-        return functional.linear(hidden.permute(0, 2, 3, 1).flatten(1), weight, linear.bias)
+def quick_forward(tensors: Sequence[Tensor], images: Tensor) -> Tensor:
+    """What a `Cnn` with these weights and biases computes, but without hooks or second derivatives."""
+    blocked = WIDE_VECTORS and images.is_cpu and images[:, 0].numel() >= _BLOCKED_PIXELS
+    return (_blocked if blocked else _channels_last)(tensors, images)
 
 
-def _last(weight: Tensor) -> Tensor:
-    return weight.to(memory_format=torch.channels_last)
+def _blocked(tensors: Sequence[Tensor], images: Tensor) -> Tensor:
+    """In oneDNN's own layout, where 16 channels fill one vector register."""
+    first, first_bias, second, second_bias, last, last_bias = tensors
+    hidden = _pooled(images.to_mkldnn(), first, first_bias).relu()
+    hidden = _pooled(hidden, second, second_bias).to_dense().relu()
+    return functional.linear(hidden.flatten(1), last, last_bias)
+
+
+def _channels_last(tensors: Sequence[Tensor], images: Tensor) -> Tensor:
+    first, first_bias, second, second_bias, last, last_bias = tensors
+    first, second = (kernel.to(memory_format=torch.channels_last) for kernel in (first, second))
+    # The bias commutes with pooling too.
+    hidden = (_pooled(images, first, None) + first_bias[:, None, None]).relu()
+    hidden = _pooled(hidden, second, second_bias).relu()
+    # Reordering the weights is cheaper than reordering a batch and its gradient.
+    last = last.unflatten(1, (len(second), -1)).mT.flatten(1)
+    return functional.linear(hidden.permute(0, 2, 3, 1).flatten(1), last, last_bias)
+
+
+def _pooled(images: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.max_pool2d(functional.conv2d(images, kernel, bias, padding=1), 2, 2)

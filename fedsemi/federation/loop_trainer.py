@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsemi.federation.batches import Batch
 from fedsemi.federation.channels_last import with_channels_last
-from fedsemi.federation.cnn import Cnn
+from fedsemi.federation.cnn import Cnn, quick_forward
 from fedsemi.federation.models import Model, trained_parameters
 from fedsemi.federation.own_loss import OwnLoss
 from fedsemi.federation.per_example import by_hooks, row_by_row
@@ -35,40 +36,40 @@ class LoopTrainer:
     ) -> Tensor:
         (parameters,) = start
         with self._running(start.device, rng), torch.enable_grad():
-            module = self.model.instance(parameters)
-            module.train()
             if privacy:
                 assert rng is not None
-                self._private_steps(module, batches, rate, privacy, rng)
+                trained = self._private_steps(parameters, batches, rate, privacy, rng)
             else:
-                self._plain_steps(module, batches, rate)
-        return self.model.parameters_of(module)[None]
+                trained = self._plain_steps(parameters, batches, rate)
+        return torch.cat([tensor.detach().reshape(1, -1) for tensor in trained], 1)
 
     @torch.no_grad()
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         with self._running(features.device, None):
             # One copy serves all rows: copying a module costs more than running it on a canary.
-            module = self.model.instance(parameters[0]).eval()
-            forward, trained, results = self._forward(module), trained_parameters(module), []
+            (forward, trained), results = self._own_copy(parameters[0], training=False), []
             for row in parameters:
                 torch._foreach_copy_(trained, list(self.model.named(row).values()))
                 results.append(forward(features.clone() if self.model.code else features).clone())
         return torch.stack(results)
 
-    def _plain_steps(self, module: nn.Module, batches: Iterable[Batch], rate: float) -> None:
-        forward, trained = self._forward(module), trained_parameters(module)
+    def _plain_steps(self, parameters: Tensor, batches: Iterable[Batch], rate: float) -> list[Tensor]:
+        forward, trained = self._own_copy(parameters, training=True)
         for batch in batches:
             # A lone client's shuffled batches have no padding.
             loss = self._mean_loss(forward(batch.features[0]), batch.labels[0])
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
+        return trained
 
     def _private_steps(
-        self, module: nn.Module, batches: Iterable[Batch], rate: float, privacy: StepPrivacy, rng: Rng
-    ) -> None:
+        self, parameters: Tensor, batches: Iterable[Batch], rate: float, privacy: StepPrivacy, rng: Rng
+    ) -> list[Tensor]:
         from opacus.optimizers import DPOptimizer
 
+        module = self.model.instance(parameters)
+        module.train()
         # Not make_private: it takes the sample rate and the divisor from the data, canary included.
         sample = (by_hooks if self.model.hooks_work else row_by_row)(module, self.model.loss)
         trained = trained_parameters(module)
@@ -88,11 +89,16 @@ class LoopTrainer:
                 for tensor, part in zip(trained, self.model.named(sampled[:, None] * gradient).values(), strict=True):
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
             optimiser.step()
+        return trained
 
-    def _forward(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        if isinstance(module, Cnn):
-            return module.quick_forward
-        return with_channels_last(module) if self.model.channels_last else module
+    def _own_copy(self, parameters: Tensor, training: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+        """The model in its fastest layout, and the trained tensors that it computes with."""
+        if isinstance(self.model.module, Cnn):
+            tensors = [part.detach().clone().requires_grad_() for part in self.model.named(parameters).values()]
+            return partial(quick_forward, tensors), tensors
+        module = self.model.instance(parameters)
+        module.train(training)
+        return with_channels_last(module) if self.model.channels_last else module, trained_parameters(module)
 
     def _mean_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = self.model.loss

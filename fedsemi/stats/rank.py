@@ -55,7 +55,8 @@ class RankTests:
         (a, b), (c, d) = self._shapes
         integrand = np.empty_like(fpr)
         integrand[over_fpr] = special.betainc(c[over_fpr], d[over_fpr], allowed[over_fpr])
-        integrand[over_tpr] = special.betaincc(a[over_tpr], b[over_tpr], curve.size(tpr[over_tpr]))
+        # The upper tail, as the mirrored law's lower one: SciPy's betaincc is ten times slower.
+        integrand[over_tpr] = special.betainc(b[over_tpr], a[over_tpr], 1 - curve.size(tpr[over_tpr]))
         return np.where(self.hits > 0, integrand @ _WEIGHTS, 1.0)
 
     def epsilon(self, delta: float, level: float) -> float:

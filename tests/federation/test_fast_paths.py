@@ -1,6 +1,7 @@
 """Each fast kernel against its slow, obvious twin."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,7 +81,10 @@ def test_the_built_in_cnn_in_each_layout(monkeypatch, shape, blocked):
     monkeypatch.setattr(cnn, "WIDE_VECTORS", blocked)
     torch.manual_seed(0)
     module, images = cnn.Cnn.of(shape, 5), torch.randn(16, *shape).relu()
-    quick, plain = (outputs_and_gradients(forward, module, images) for forward in (module.quick_forward, module))
+    quick, plain = (
+        outputs_and_gradients(forward, module, images)
+        for forward in (partial(cnn.quick_forward, list(module.parameters())), module)
+    )
     torch.testing.assert_close(quick, plain, atol=1e-5, rtol=1e-3)
 
 

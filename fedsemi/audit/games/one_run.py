@@ -24,6 +24,7 @@ from fedsemi.federation.system import State
 from fedsemi.federation.updates import Updates, norms_of
 
 _MOST_ORTHOGONAL = 2_000
+_KEPT_VALUES = 2**26
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class _Canaries:
         self._system, self.count = system, trunk.scenario.audit.canaries
         self._all = torch.arange(self.count, device=system.device)
         self.included = system.rng("coins").uniform(self.count) < 0.5
-        self._directions = lru_cache(maxsize=1)(self._make_directions)
+        # They are needed twice, for training and for scoring.
+        kept = None if self.count * system.model.size <= _KEPT_VALUES else 1
+        self._directions = lru_cache(kept)(self._make_directions)
         self._data = None
         self.rows = torch.full_like(self._all, trunk.split.clients.mean_size)
         if trunk.scenario.canary.kind != "update":
