@@ -14,8 +14,8 @@ from fedsemi.flower.deployment import Deployment, Outcome
 from fedsemi.flower.records import Vector, copied, copied_message, same_arrays, weight_key
 from fedsemi.flower.trunk import Start
 
-# Its square is still a float32.
-_LEAST_STEP = 1e-15
+# Steps whose squares do not underflow in a norm.
+_LEAST_STEP, _LEAST_HALF_STEP = 1e-15, 2**-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,13 +205,14 @@ class _Replaying(Deployment):
         return self._decoded.vector
 
     def _write(self, reply: Message, message: Message, update: Vector | None) -> None:
-        record, values = self._layout.model_in(reply.content), self._origin(message)
-        if update is not None:
-            values = values + update
-        elif self._replay.nudged:
-            name = max(
-                self._layout.shared(record), key=lambda name: ("float" in record[name].dtype, record[name].shape)
-            )
-            place, values = self._layout.places[name].start, values.copy()
-            values[place] += max(float(np.spacing(np.abs(values[place]).astype(record[name].dtype))), _LEAST_STEP)
+        record, origin = self._layout.model_in(reply.content), self._origin(message)
+        values = origin if update is None else origin + update
+        if self._replay.nudged:
+            shared = self._layout.shared(record)
+            name = max(shared, key=lambda name: ("float" in record[name].dtype, record[name].shape))
+            dtype, place = record[name].dtype, self._layout.places[name].start
+            least = _LEAST_HALF_STEP if dtype == "float16" else _LEAST_STEP
+            if update is None or np.abs(update).max() < least:
+                values = values.copy()
+                values[place] = origin[place] + max(float(np.spacing(np.abs(origin[place]).astype(dtype))), least)
         self._layout.write(record, values)

@@ -139,3 +139,13 @@ def test_an_app_runs_on_as_many_nodes_as_its_default_federation_has(app):
     federation = '[tool.flwr.federations]\ndefault = "local"\nlocal.options.num-supernodes = 7\n[tool.flwr.app]'
     edit("../pyproject.toml", "[tool.flwr.app]", federation)
     assert fedsemi.check(scenario).facts["clients"] == 7
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(1.0, "not-refuted"), (0.2, "refuted")])
+def test_an_app_in_half_precision(run, app, noise, verdict):
+    """The square of a null update's nudge must not vanish in Flower's norm."""
+    scenario, edit = app
+    edit("server_app.py", "Net().state_dict()", "Net().half().state_dict()")
+    edit("client_app.py", "ArrayRecord(model.state_dict())", "ArrayRecord(model.half().state_dict())")
+    result = run(scenario, configured(noise_multiplier=noise, batch_size=32))
+    assert (result.verdict, kinds(result) == {"metrics"}) == (verdict, verdict == "not-refuted")
