@@ -89,24 +89,27 @@ def test_the_built_in_cnn_in_each_layout(monkeypatch, shape, blocked):
 
 
 class Viewing(nn.Module):
-    def __init__(self, writes_through_view):
+    def __init__(self, habit):
         super().__init__()
-        self.writes, self.conv, self.head = writes_through_view, nn.Conv2d(3, 4, 3), nn.Linear(4 * 36, 2)
+        self.habit, self.conv, self.head = habit, nn.Conv2d(3, 4, 3), nn.Linear(4 * 36, 2)
 
     def forward(self, images):
         hidden = self.conv(images)
-        if self.writes:
+        if self.habit == "writes" and self.training:
             hidden.view(len(hidden), -1).mul_(2)
+        if self.habit == "strides":
+            hidden = hidden.as_strided((len(hidden), 144), (144, 1))
         return self.head(hidden.view(len(hidden), -1))
 
 
-def test_a_users_cnn_runs_channels_last_only_where_that_computes_the_same():
+@pytest.mark.parametrize("habit", ["none", "writes"])
+def test_a_users_cnn_computes_the_same_with_its_channels_last(habit):
     torch.manual_seed(0)
-    images, module = torch.randn(5, 3, 8, 8), Viewing(False)
-    assert suits_channels_last(module, images) and not suits_channels_last(Viewing(True), images)
+    images, module = torch.randn(5, 3, 8, 8), Viewing(habit)
+    assert suits_channels_last(module, images) and not suits_channels_last(Viewing("strides"), images)
     changed = copy.deepcopy(module)
     quick = outputs_and_gradients(with_channels_last(changed), changed, images)
-    assert changed.conv(images).is_contiguous(memory_format=torch.channels_last)
+    assert changed.conv(images).is_contiguous() == (habit == "writes")
     torch.testing.assert_close(quick, outputs_and_gradients(module, module, images))
 
 
