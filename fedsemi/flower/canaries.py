@@ -10,7 +10,7 @@ import numpy as np
 from fedsemi.errors import AuditError
 from fedsemi.flower.bank import Bank
 from fedsemi.flower.noise import unit
-from fedsemi.flower.probes import Canary, Measured, Probes
+from fedsemi.flower.probes import Canary, IdleRoundError, Measured, Probes
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
 from fedsemi.scenario.schema import Scenario
@@ -38,19 +38,23 @@ def choose(probes: Probes, scenario: Scenario) -> Choice:
     choice = search(probes, scenario, _by_weight(bank))
     best = probes.measure(choice.best.canary, _FINAL_PAIRS)
     if np.isfinite(best.mu) and np.abs(best.shift).max() <= probes.rounding and probes.paired:
-        raise AuditError(
+        raise IdleRoundError(
             f"Nothing that the auditing client sent in round {probes.replay.start.round} changed a released model "
             f"within {probes.reach} round(s), so trials would measure nothing. The canary never reaches the "
             "aggregate: check that your strategy uses the replies, or choose other audit.rounds or another canary.kind."
         )
+    # A sparse or coarsely rounded release can mislead the probes about its noise.
+    doubtful = np.isfinite(best.mu) and (probes.noise.odd or not probes.paired)
+    if doubtful and (seen := probes.held_out(best)).mu < best.mu / 1.5 - 0.5:
+        plain = probes.held_out(choice.tried[0])
+        return Choice(max(seen, plain, key=lambda one: one.mu), [plain])
     return replace(choice, best=best)
 
 
 def for_odd_noise(probes: Probes, choice: Choice) -> Measured:
     """Noise of the right size but another shape shows in one coordinate. Along a spread update it is Gaussian."""
-    odd = not 2.3 < probes.noise.kurtosis < 4.2
-    spikes = (one for one in choice.tried if one.canary.shape == "spike" and one.mu > 0.8 * choice.best.mu)
-    return next(spikes, choice.best) if odd else choice.best
+    spikes = (one for one in choice.tried if one.canary.shape == "spike" and probes.paired and probes.noise.odd)
+    return next((one for one in spikes if probes.held_out(one).mu > 0.55 * choice.best.mu), choice.best)
 
 
 def _by_weight(bank: Bank) -> list[int]:

@@ -15,7 +15,6 @@ from fedsemi.audit.attacks.fitted import step_features
 from fedsemi.audit.games.base import Prepared
 from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.observer import Releases
-from fedsemi.errors import AuditError
 from fedsemi.federation.evaluation import Quality
 from fedsemi.federation.rng import Rng
 from fedsemi.flower.bank import Teller
@@ -26,10 +25,10 @@ from fedsemi.flower.findings import Diagnosis, little_noise, unnoised_metrics
 from fedsemi.flower.frozen import Frozen
 from fedsemi.flower.horizon import CERTAIN, look_ahead
 from fedsemi.flower.live import WITHIN_CLAIM, without_bank
-from fedsemi.flower.probes import Canary, Probes, as_the_server_reads
+from fedsemi.flower.probes import Canary, IdleRoundError, Probes, as_the_server_reads
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Replay
-from fedsemi.flower.schedule import usual_round, weaker_round
+from fedsemi.flower.schedule import suspect_rounds, usual_round
 from fedsemi.flower.trunk import Start, Trunk
 from fedsemi.result import Finding
 from fedsemi.scenario.own_code import LOOK_AHEAD
@@ -70,6 +69,13 @@ class _Probed:
     canary: Canary
     signal: float
     """In standard deviations, over the whole horizon."""
+    shows_shape: bool
+    """Whether the canary is one that noise of another shape gives away, whatever its signal."""
+    remarks: list[str]
+
+
+def _promise(probed: _Probed) -> float:
+    return min(probed.signal, _OFF_SCALE) * (1.2 if probed.shows_shape else 1.0)
 
 
 @contextmanager
@@ -94,24 +100,37 @@ class OwnCodeGame:
     _probed: dict[int, _Probed] = field(default_factory=dict)
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
-        """Of the usual round, and of the weakest if a quick scan finds one. Probing a round in full is slow."""
-        last = self.scenario.training.rounds
+        """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""
+        last, starts = self.scenario.training.rounds, list(self.trunk.starts.values())
         with _probing():
-            usual = self._probe(usual_round(last))
-            self._probed[usual_round(last)] = usual
-            starts = list(self.trunk.starts.values())
-            if usual.signal < CERTAIN and (weaker := weaker_round(usual.probes, usual.canary, starts, last, advance)):
-                # There the canary may not reach the aggregate at all.
-                with suppress(AuditError):
-                    self._probed[weaker] = self._probe(weaker)
-        return {round_: min(probed.signal, _OFF_SCALE) ** 2 for round_, probed in self._probed.items()}
+            round_, best = self._first_active(last)
+            # A rival must be clearly weaker.
+            bar = 1.03 * _promise(best)
+            suspects = suspect_rounds(best.probes, best.canary, starts, last, advance) if best.signal < CERTAIN else []
+            for suspect in suspects:
+                with suppress(IdleRoundError):
+                    if _promise(rival := self._probe(suspect)) > bar:
+                        round_, best, bar = suspect, rival, _promise(rival)
+        self._probed[round_] = best
+        return {round_: min(best.signal, _OFF_SCALE) ** 2}
 
     def prepare(self, insertion: Insertion) -> Prepared:
         (round_,) = insertion.rounds
         with _probing():
-            probed = self._probed.get(round_) or self._probe(round_)
-        self._probed.clear()
+            probed = self._probed.pop(round_, None) or self._probe(round_)
+        for remark in probed.remarks:
+            self.say(remark)
         return probed.prepared
+
+    def _first_active(self, last: int) -> tuple[int, _Probed]:
+        """The usual round, unless the program does nothing with its replies."""
+        kept, errors = sorted(self.trunk.starts), []
+        for round_ in dict.fromkeys([usual_round(last), kept[len(kept) * 3 // 4], last, 1]):
+            try:
+                return round_, self._probe(round_)
+            except IdleRoundError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _probe(self, round_: int) -> _Probed:
         scenario, stated = self.scenario, self.scenario.audit.horizon
@@ -123,9 +142,10 @@ class OwnCodeGame:
         best = choice.best
         horizon, allowed = look_ahead(probes, best), self._allowed(probes, best.direction)
         findings: list[Finding] = []
+        remarks = []
         trusted = scenario.flower.strategy or scenario.flower.privacy_outside_train
         if live := None if trusted else without_bank(probes, teller, best, horizon.gain, allowed):
-            self.say(
+            remarks.append(
                 "Your train function is random, and the claim may rest on that, so every client trains in every "
                 "trial. If it adds no noise and does not clip, flower.privacy_outside_train = true is far faster."
             )
@@ -141,14 +161,21 @@ class OwnCodeGame:
                 best = for_odd_noise(probes, choice)
         findings += unnoised_metrics(probes, choice.best.canary.present)
         if not probes.paired:
-            self.say("Your code has randomness that replays cannot repeat, so the probes' findings are coarse.")
+            remarks.append("Your code's noise does not cancel between two replays, so the probes' findings are coarse.")
         canary = best.canary if live else choice.best.canary
         replay, signal = replace(probes.replay, node=self._own_node(teller)), best.mu * horizon.gain
         experiment = ReplayExperiment(
             replay, best.canary, best.direction, horizon.rounds if stated == "auto" else reach
         )
         predicted = signal**2 if signal < _OFF_SCALE and replay.node is None else None
-        return _Probed(Prepared(experiment, predicted, findings=findings), probes, canary, signal)
+        return _Probed(
+            Prepared(experiment, predicted, findings=findings),
+            probes,
+            canary,
+            signal,
+            best.canary is not canary,
+            remarks,
+        )
 
     def _own_node(self, teller: Teller) -> int | None:
         """A claim on the whole run may count on sampling, so the auditing client then takes its chance."""

@@ -61,6 +61,12 @@ class Noise:
         """1.8 for uniform noise, 3 for Gaussian and 6 for Laplace."""
         return float(np.mean((self.draws**2 / self.variance) ** 2))
 
+    @property
+    def odd(self) -> bool:
+        """Whether there is noise, and it is clearly not Gaussian."""
+        # Centring shrinks the draws.
+        return not self.absent and not 2.4 < self.kurtosis / (1 - 1 / len(self.draws)) ** 2 < 4.2
+
     def heavy_tailed(self, direction: Vector) -> bool:
         """A sum over many coordinates is Gaussian."""
         return np.abs(direction).max() > 0.5 and self.kurtosis > 4.2

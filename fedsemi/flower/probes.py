@@ -8,6 +8,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from fedsemi.errors import AuditError, InputError
 from fedsemi.flower.noise import Noise, cosine, unit, whitened
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast, Played, Replay
-from fedsemi.flower.trunk import Start
 
 _NOISE_REPLAYS = 32
 _PAIRS = 2
@@ -24,6 +24,10 @@ _NOISY_PAIRS = 48
 _MOST_ATTEMPTS = 64
 _ROUNDING = 3e-7
 QUIET = Cast(others="null")
+
+
+class IdleRoundError(AuditError):
+    """No reply reaches a released model from this round."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,18 +87,12 @@ class Probes:
     def __init__(self, replay: Replay, seed: int, reach: int) -> None:
         """`reach` is the number of rounds that may be replayed."""
         self.replay, self.reach, self.layout = replay, reach, replay.start.layout
-        self._name = (seed, "probe", replay.start.round)
+        self.seed, self._name = seed, (seed, "probe", replay.start.round)
         self.lag = 0
         """The step in which an update shows: 0, unless the server holds updates back."""
         self.paired = True
         """Whether the noise cancels between two replays on the same streams."""
         self._absent: dict[tuple[int, str, int], Vector] = {}
-
-    def at(self, start: Start) -> "Probes":
-        """For another round of the same program, with this one's bank and lag."""
-        probes = Probes(replace(self.replay, start=start), self._name[0], self.lag + 1)
-        probes.lag = self.lag
-        return probes
 
     def play(self, cast: Cast, stream: int, rounds: int = 1, evaluate: bool = False) -> Played:
         return self.replay.run(cast, rounds, (*self._name, stream), evaluate)
@@ -120,12 +118,14 @@ class Probes:
         sizes = np.linalg.norm(present - absent, axis=1)
         if self.paired and np.isfinite(sizes).all() and sizes[0] <= self.rounding * self.layout.size**0.5:
             self.lag = int(np.argmax(sizes >= sizes.max() / 2)) * bool(sizes.max() > 100 * sizes[0])
-        first, second = (self._paired_shift(canary, stream) for stream in self.streams[:2])
-        if min(np.linalg.norm(first), np.linalg.norm(second)) > self.rounding * self.layout.size**0.5:
+        # A coarsely rounded release shows no shift at all in most pairs.
+        shifts = (self._paired_shift(canary, stream) for stream in self.streams)
+        seen = list(islice((one for one in shifts if np.linalg.norm(one) > self.rounding * self.layout.size**0.5), 2))
+        if len(seen) == 2:
             # Code may draw more or less according to its input, which also keeps the noise from cancelling.
-            self.paired &= cosine(first, second) > 0.5 or self.noise.absent
+            self.paired &= cosine(*seen) > 0.5 or self.noise.absent
         if self.replay.nudged and self.paired and canary.absent.update is None:
-            self._refuse_without_null(canary, float(np.linalg.norm(first)))
+            self._refuse_without_null(canary, float(np.linalg.norm(self._paired_shift(canary, stream))))
 
     def _refuse_without_null(self, canary: Canary, signal: float) -> None:
         """Code that scales every update up to the clip norm turns the nudge into a whole update."""
@@ -160,12 +160,12 @@ class Probes:
                 break
         round_ = self.replay.start.round
         if len(found) < _PAIRS:
-            raise AuditError(f"Your strategy asks no client to train in round {round_}. Choose other audit.rounds.")
+            raise IdleRoundError(f"Your strategy asks no client to train in round {round_}. Choose other audit.rounds.")
         if not any(outcome.aggregated for outcome in self.play(Cast(), found[0][0], self.reach).outcomes) and not any(
             played.outcomes[0].aggregated for _, played in found
         ):
             cause = f"A client replied: {errors[0]}" if errors else "Choose other audit.rounds, or a longer horizon."
-            raise AuditError(f"Your strategy's aggregate_train returns no arrays in round {round_}. {cause}")
+            raise IdleRoundError(f"Your strategy's aggregate_train returns no arrays in round {round_}. {cause}")
         # Those in which it aggregates come first.
         return sorted(found, key=lambda item: not item[1].outcomes[0].aggregated)
 
@@ -214,6 +214,16 @@ class Probes:
         direction = whitened(shift, self.noise.variance, honest[:half])
         spread = math.hypot(self.noise.along(direction), float((honest[half:] @ direction).std()))
         return Measured(canary, shift, direction, float(shift @ direction) / spread if spread else 0.0)
+
+    def held_out(self, measured: Measured) -> Measured:
+        """With its signal as plain trials would see it, on streams that no other probe uses."""
+        streams = range(2 * _MOST_ATTEMPTS, 2 * _MOST_ATTEMPTS + _NOISY_PAIRS)
+        without, with_ = (
+            np.array([self.step(cast, stream) @ measured.direction for stream in streams])
+            for cast in (measured.canary.absent, measured.canary.present)
+        )
+        spread = max(float((without.var() + with_.var()) / 2) ** 0.5, self.rounding)
+        return replace(measured, mu=max(float(with_.mean() - without.mean()) / spread, 0.0))
 
     def response(self, cast: Cast, pairs: int = _PAIRS) -> float:
         """How far the step moves when every client sends this, and not the null update."""

@@ -1,4 +1,4 @@
-"""Finding the round in which a program protects least, since its noise or clipping may follow a schedule."""
+"""A quick scan for rounds in which a program may protect less, since its noise or clipping may follow a schedule."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from fedsemi.errors import AuditError
+from fedsemi.flower.noise import Noise, unit
 from fedsemi.flower.probes import QUIET, Canary, Probes
+from fedsemi.flower.records import Vector
+from fedsemi.flower.replay import Cast
 from fedsemi.flower.trunk import Start
 from fedsemi.scenario.own_code import LOOK_AHEAD
 
 _MOST_SCANNED = 64
 _CHECKPOINT_BYTES = 2**29
-# Enough draws to know a standard deviation to 1%.
-_DRAWS = 5000
-_MOST_REPLAYS = 16
+_REPLAYS, _PAIRS = 10, 2
 _CLEARLY_MORE = 1.05
 
 
@@ -30,34 +31,44 @@ def scanned_rounds(rounds: int, checkpoint_bytes: int) -> set[int]:
     return {usual_round(rounds), *np.linspace(1, rounds, count).round().astype(int).tolist()}
 
 
-def weaker_round(
+def suspect_rounds(
     probes: Probes, canary: Canary, starts: list[Start], last: int, advance: Callable[[], None]
-) -> int | None:
-    """The round in which this canary stands out most, if it does so clearly more than in the probes' own."""
-    signals = {}
+) -> list[int]:
+    """For each symptom, the round that shows it most, if clearly more than the probes' own round does."""
+    found = {}
     for start in starts:
         # A round in which the program rejects these replies releases nothing.
         with suppress(AuditError):
-            if start.round + probes.lag <= last:
-                signals[start.round] = _signal(probes, canary, start)
+            found[start.round] = _symptoms(probes, canary, start, min(probes.lag + 2, last - start.round + 1))
         advance()
-    best = max(signals, key=signals.__getitem__, default=None)
-    return best if best and signals[best] > _CLEARLY_MORE * signals.get(probes.replay.start.round, np.inf) else None
+    own = found.get(probes.replay.start.round, {})
+    worst = {name: max(found, key=lambda round_: found[round_][name]) for name in own}
+    return sorted({round_ for name, round_ in worst.items() if found[round_][name] > _CLEARLY_MORE * own[name]})
 
 
-def _signal(probes: Probes, canary: Canary, start: Start) -> float:
-    """The canary's shift over the noise, in the tensor that has the least. The bank is that of the probes' round."""
-    there = probes.at(start)
-    replays = int(np.clip(_DRAWS // probes.layout.size + 2, 3, _MOST_REPLAYS))
-    streams = probes.streams[:replays]
-    quiet = replace(QUIET, live=canary.present.live)
-    variances = np.stack([there.step(quiet, stream) for stream in streams]).var(0, ddof=1)
-    # A tensor's own variance counts only where chance cannot have made it so low.
-    tensors = [variances[place] for place in probes.layout.places.values() if place.stop > place.start]
-    limits = [part.mean() * np.exp(6 / (len(part) * (len(streams) - 1)) ** 0.5) for part in tensors]
-    deviation = max(float(min(variances.mean(), *limits)) ** 0.5, probes.rounding)
-    if not probes.paired:
-        # The shift cannot be told from the noise, which is then compared alone.
-        return 1 / deviation
-    shifts = [there.step(canary.present, stream) - there.step(canary.absent, stream) for stream in streams[:2]]
-    return float(np.nan_to_num(np.linalg.norm(np.mean(shifts, 0)) / deviation, nan=np.inf))
+def _symptoms(probes: Probes, canary: Canary, start: Start, rounds: int) -> dict[str, float]:
+    """Of this round and the next, with the bank and the canary of the probes' own round."""
+    there = Probes(replace(probes.replay, start=start), probes.seed, rounds)
+
+    def steps(cast: Cast, count: int) -> Vector:
+        return np.stack([there.play(cast, stream, rounds).steps for stream in probes.streams[:count]])
+
+    quiet = np.nan_to_num(steps(replace(QUIET, live=canary.present.live), _REPLAYS), posinf=0, neginf=0)
+    noises = [Noise.of(quiet[:, step], probes.layout, probes.rounding) for step in range(rounds)]
+    # The server may hold a round's updates back, and release nothing.
+    noise = next((one for one in noises if not one.absent), noises[0])
+    pairs = _PAIRS if probes.paired else _REPLAYS
+    shifts = (steps(canary.present, pairs) - steps(canary.absent, pairs)).mean(0)
+    shifts[np.abs(shifts) <= probes.rounding] = 0
+    if probes.paired:
+        signals = np.linalg.norm(shifts / np.sqrt([one.variance for one in noises]), axis=1)
+    else:
+        signals = np.abs(shifts @ unit(canary.difference)) / [one.typical for one in noises]
+    signals = np.nan_to_num(signals, nan=np.inf)
+    return {
+        "signal": float(np.linalg.norm(signals)),
+        # Where the noise does not cancel, the signal above is coarse.
+        "little noise": 0.0 if probes.paired or noise.absent else 1 / noise.typical,
+        "shared draws": float(len(noise.twins()[0]) > 0),
+        "odd noise": float(noise.odd),
+    }

@@ -57,7 +57,7 @@ class RayPool:
         self._ready: list[Any] = []
         self._failed_starts = 0
         try:
-            with progress.stage("Starting Ray"):
+            with progress.stage("Joining Ray" if address or ray.is_initialized() else "Starting Ray"):
                 cpus = cores if compute.workers == "auto" else compute.workers
                 self._local = self._stack.enter_context(ray_session(address, cpus))
             self._stack.callback(self._kill_actors)

@@ -206,6 +206,33 @@ class GrowingClip(Sound):
         return super().step(server_round, updates)
 
 
+class LateSharedDraws(Sound):
+    def draw(self, server_round, size):
+        return np.resize(super().draw(server_round, size if server_round < 7 else size // 2), size)
+
+
+class LateCarryOver(Sound):
+    previous = 0.0
+
+    def step(self, server_round, updates):
+        carried, self.previous = self.previous, self.total(updates) / N
+        return super().step(server_round, updates) + 3 * carried * (server_round == 7)
+
+
+class WarmsUp(Sound):
+    """Sound, and idle in the round that is usually audited."""
+
+    def step(self, server_round, updates):
+        return super().step(server_round, updates) * (server_round > 3)
+
+
+class Coarse(Sound):
+    """Sound: it rounds the noisy mean to six standard deviations."""
+
+    def step(self, server_round, updates):
+        return np.round(super().step(server_round, updates))
+
+
 class FadingRate(Sound):
     """Sound: the noise fades with the updates."""
 

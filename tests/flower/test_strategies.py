@@ -65,7 +65,10 @@ def test_a_fault_is_refuted_and_named(run_strategy, name, overrides, kind, words
         ("SkipsNoiseOnce", 4, "noise"),
         ("LateUnnoisedTensor", 7, "noise"),
         ("GrowingClip", 7, "sensitivity"),
+        ("LateSharedDraws", 7, "repeated-noise"),
+        ("LateCarryOver", 6, "carry-over"),
         ("FadingRate", 1, None),
+        ("WarmsUp", 6, None),
     ],
 )
 def test_the_weakest_round_of_a_schedule_is_audited_by_default(run_strategy, name, round_, kind):
@@ -79,9 +82,10 @@ def test_noise_of_the_right_size_and_another_shape_is_refuted(run_strategy):
     assert result.verdict == "refuted"
 
 
-def test_a_sparse_release_is_not_taken_for_repeated_noise(run_strategy):
-    result = run_strategy("LargestAfterNoise", {"data.features": 60})
-    assert (result.verdict, "repeated-noise" in kinds(result)) == ("not-refuted", False)
+@pytest.mark.parametrize("name", ["LargestAfterNoise", "Coarse"])
+def test_a_sparse_release_is_not_taken_for_a_fault(run_strategy, name):
+    result = run_strategy(name, {"data.features": 60})
+    assert (result.verdict, result.findings) == ("not-refuted", [])
 
 
 def test_laplace_noise_is_held_to_its_line_and_not_to_a_gaussian_curve(run_strategy):
