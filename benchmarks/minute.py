@@ -15,7 +15,7 @@ from common import CLIP, print_table
 
 import fedsemi
 
-MINUTE, TRIALS, ROUND = 60, 600_000, 10
+MINUTE, TRIALS, ROUND = 60, 800_000, 10
 
 
 def bounds(absent, present) -> list[float]:

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -71,14 +73,20 @@ def _bare_rate(trials: int) -> float:
 
 
 def actors() -> None:
-    trials = 400_000
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        bare = sum(pool.map(_bare_rate, [trials // 2] * 2))
-    rows = [["Two bare processes", round(bare), 1.0]]
-    for name, workers in [("Two Ray actors", 2), ("Two threads", 0)]:
-        rate = trials / run(f"audit.trials={trials}", f"compute.workers={workers}")[0]["timing"]["trials_s"]
-        rows.append([name, round(rate), rate / bare])
-    print_table(["", "Trials a side per second", "Ratio"], rows)
+    """The three take turns, and each one's median counts: a shared machine's speed drifts."""
+    trials, rates = 400_000, defaultdict(list)
+    for _ in range(5):
+        with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+            rates["Two bare processes"].append(sum(pool.map(_bare_rate, [trials // 2] * 2)))
+        for name, workers in [("Two Ray actors", 2), ("Two threads", 0)]:
+            timing = run(f"audit.trials={trials}", f"compute.workers={workers}")[0]["timing"]
+            rates[name].append(trials / timing["trials_s"])
+    bare = median(rates["Two bare processes"])
+    rows = [
+        [name, round(median(own)), f"{min(own):.0f} to {max(own):.0f}", median(own) / bare]
+        for name, own in rates.items()
+    ]
+    print_table(["", "Trials a side per second", "Range", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Starting Ray, and importing torch in its actors.
 _RAY_START_S = 8.0
 # What each thread after the first adds, as a share of a core of its own.
-_THREAD_YIELD = 0.75
+_THREAD_YIELD = 0.55
 _LEAST_MEASURED_S = 0.5
 
 
