@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from small import CPU
 
 import fedsemi
 from fedsemi.errors import AuditError, InputError
@@ -127,7 +128,6 @@ def weighted(outputs, labels):
 def detached(outputs, labels):
     return torch.tensor(1.0)
 """
-CPU = torch.device("cpu")
 DP_SGD = {"mechanism": "dp-sgd"}
 
 

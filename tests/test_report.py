@@ -17,6 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.image import imread
+from outcomes import contents
 
 import fedsemi
 from fedsemi.report.comparison import Point, Spread, compared_entries, configurations, pareto_front
@@ -31,7 +32,7 @@ from fedsemi.stats.curves import Gaussian
 
 MARKUP = '<script>alert("$x^$")</script> & 数据\x07'
 TIMING = Timing(total_s=2, trials_s=1)
-quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+quick = settings(max_examples=150)
 
 
 def made_up_run(
@@ -124,10 +125,6 @@ def plot_texts(folder):
         path.stem: " ".join(" ".join(ElementTree.parse(path).getroot().itertext()).split())
         for path in (folder / "plots").glob("*.svg")
     }
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def test_a_page_leads_with_the_verdict_and_needs_nothing_else(tmp_path):

@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsemi.data.scores import read_scores
@@ -54,7 +54,6 @@ def test_faults_are_named(tmp_path, content, words):
         scores_of(tmp_path, content)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=8), st.sampled_from([",.", ";,", "\t."]))
 def test_every_float_comes_back_exactly(tmp_path_factory, values, marks):
     rows = [

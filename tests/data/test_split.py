@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsemi.data.dataset import Dataset
@@ -15,7 +15,6 @@ def owned(sizes, seed=0, **keys):
     return owners, split_dataset(dataset, Data(**{"partition": "natural"} | keys), seed)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
 @given(
     st.lists(st.integers(1, 40), max_size=20),
     st.sampled_from(["natural", "iid", "dirichlet"]),

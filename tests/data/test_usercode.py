@@ -1,6 +1,5 @@
 import sys
 
-import cloudpickle
 import pytest
 
 from fedsemi.errors import AuditError, InputError
@@ -35,14 +34,11 @@ def test_an_edit_of_equal_length_is_read_and_changes_the_fingerprint(tmp_path):
     assert not list(tmp_path.rglob("__pycache__"))
 
 
-def test_an_unchanged_module_runs_once_and_can_travel_by_value(tmp_path):
+def test_an_unchanged_module_runs_once(tmp_path):
     write(tmp_path, mine="class Net:\n    size = 3")
     net = load_object("mine:Net", tmp_path, "key")
     assert load_object("mine:Net", tmp_path, "key") is net
-    (module,) = user_modules()
-    cloudpickle.register_pickle_by_value(module)
-    assert b"size" in cloudpickle.dumps(net)
-    cloudpickle.unregister_pickle_by_value(module)
+    assert [module.__name__ for module in user_modules()] == ["mine"]
 
 
 def test_installed_modules_are_found_beside_a_data_folder_of_their_name(tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from outcomes import kinds
 
 import fedsemi
 from fedsemi.errors import AuditError, InputError
@@ -20,10 +21,6 @@ NOISE_IN_TRAIN = """
 
 def configured(**values):
     return {"flower.run_config": SMALL | {name.replace("_", "-"): value for name, value in values.items()}}
-
-
-def kinds(result):
-    return {finding.kind for finding in result.findings}
 
 
 def test_the_quickstart_layout_is_audited_as_it_is(run, app, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from outcomes import kinds
 from safetensors.numpy import load_file
 
 from fedsemi.errors import AuditError, InputError
@@ -12,10 +13,6 @@ from fedsemi.errors import AuditError, InputError
 LAPLACE = {"privacy.epsilon": 1.0, "privacy.covers": "round"}
 SAVED_GENERATOR = {"flower.mods": ["programs:saves_its_generator"], "training.rounds": 20, "audit.rounds": [20]}
 FEWEST = {"audit.trials": 8, "audit.calibration_trials": 20}
-
-
-def kinds(result):
-    return {finding.kind for finding in result.findings}
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,12 @@ import numpy as np
 import pytest
 import tomli_w
 from filelock import FileLock
+from outcomes import contents
 from small import SMALL, TINY
 
 import fedsemi
 from fedsemi import AuditError, InputError
 from fedsemi.runner import blocks, trunk, workers
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def fail_after(monkeypatch, owner, name, calls, error):
@@ -99,6 +96,17 @@ def test_a_folder_of_other_settings_is_refused_untouched(audit, change, message)
     with pytest.raises(InputError, match=message):
         audit(change, folder)
     assert before.items() <= contents(folder).items()
+
+
+def test_another_version_takes_a_new_folder_and_never_resumes_the_old(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    few = {"audit.trials": 10}
+    old = fedsemi.run(SMALL, overrides=few)
+    for module in ("fedsemi.folders", "fedsemi.runner.folder"):
+        monkeypatch.setattr(f"{module}.__version__", "99.0")
+    assert fedsemi.run(SMALL, overrides=few).folder != old.folder
+    with pytest.raises(InputError, match="cannot be mixed"):
+        fedsemi.run(SMALL, old.folder, overrides=few)
 
 
 def test_changed_data_is_refused(audit, tmp_path):
