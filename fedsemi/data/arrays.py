@@ -14,6 +14,7 @@ from fedsemi.data.dataset import Dataset, Features, Labels, Rows
 from fedsemi.data.labels import numeric_labels, text_labels
 from fedsemi.data.limits import check_file, check_size, check_values
 from fedsemi.errors import InputError
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 
 _FEATURE_KEYS = ("x", "features", "images", "data", "inputs")
@@ -58,9 +59,14 @@ def named_arrays(arrays: Mapping[str, Any], data: Data, origin: str) -> Dataset:
         )
     test = pick(_FEATURE_KEYS, "test"), pick(label_keys, "test")
     has_test = test[0] is not None and test[1] is not None
-    unused = [str(name) for name in arrays if name not in used]
-    notes = [f"Not used: {', '.join(unused)}."] if unused else []
+    notes = unused_notes([name for name in arrays if name not in used])
     return array_dataset(features, labels, data, origin, clients, test if has_test else None, notes)
+
+
+def unused_notes(names: list[Any]) -> list[Note]:
+    """An entry may be called after a client."""
+    quoting = f"Not used: {', '.join(map(str, names))}."
+    return [Note(f"Not used: {len(names):,} of the source's entries.", quoting)] if names else []
 
 
 def array_dataset(
@@ -70,7 +76,7 @@ def array_dataset(
     origin: str,
     clients: Any = None,
     test: tuple[Any, Any] | None = None,
-    notes: list[str] | None = None,
+    notes: list[Note] | None = None,
 ) -> Dataset:
     """`clients` covers the training rows."""
     notes = list(notes or ())
@@ -112,12 +118,12 @@ def _paired(features: Any, labels: Any, origin: str) -> tuple[NDArray[Any], NDAr
     return x, y
 
 
-def _features(x: NDArray[Any], data: Data, origin: str, notes: list[str]) -> Features:
+def _features(x: NDArray[Any], data: Data, origin: str, notes: list[Note]) -> Features:
     if x.dtype.kind not in "biuf":
         raise InputError(f"{origin}: the features are {x.dtype}, not numbers. Encode them, or use a table.")
     x = x[:, None] if x.ndim == 1 else x
     if x.dtype == np.uint8 and x.ndim > 2 and data.scale == "auto" and x.max() > 1:
-        notes.append("The features are 8-bit images, and are divided by 255.")
+        notes.append(Note("The features are 8-bit images, and are divided by 255."))
         return np.divide(x, 255, dtype=np.float32, order="C")
     if x.dtype.kind in "iu":
         return np.ascontiguousarray(x, np.int64)

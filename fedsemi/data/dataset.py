@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.notes import Note
+
 Rows = NDArray[np.int64]
 Features = NDArray[np.float32] | NDArray[np.int64]
 Labels = NDArray[np.int64] | NDArray[np.float32]
@@ -12,14 +14,14 @@ Labels = NDArray[np.int64] | NDArray[np.float32]
 
 @dataclass(frozen=True)
 class NumberColumn:
-    name: str
+    name: Note
     values: NDArray[np.float64]
     """NaN where missing."""
 
 
 @dataclass(frozen=True)
 class TextColumn:
-    name: str
+    name: Note
     codes: Rows
     """Equal texts have equal codes."""
 
@@ -39,5 +41,5 @@ class Dataset:
     """The rows that the source itself sets aside for testing."""
     owners: Rows | None = None
     """Each row's client, numbered from 0, where the source says."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     """How the source was read, where a user might expect otherwise."""

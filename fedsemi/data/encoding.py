@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from fedsemi.data.dataset import Columns, Dataset, Features, Labels, NumberColumn, Rows, TextColumn
 from fedsemi.data.limits import check_values
 from fedsemi.errors import InputError
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import NAMED_SOURCES, Data
 
 MAX_CATEGORIES = 100
@@ -14,9 +15,9 @@ _LEAST_PIXELS = 64
 _NAMES_SHOWN = 12
 
 
-def encode(dataset: Dataset, reference: Rows, data: Data) -> tuple[Features, Labels, list[str]]:
+def encode(dataset: Dataset, reference: Rows, data: Data) -> tuple[Features, Labels, list[Note]]:
     """The features and labels as the model gets them, and notes on what was done."""
-    notes: list[str] = []
+    notes: list[Note] = []
     if isinstance(dataset.features, list):
         features: Features = _encode_columns(dataset.features, reference, data, notes)
         standardise = data.scale != "none"
@@ -28,20 +29,20 @@ def encode(dataset: Dataset, reference: Rows, data: Data) -> tuple[Features, Lab
     labels = dataset.labels
     if standardise and dataset.classes is None:
         labels = _standardised(labels, reference)
-        notes.append("The continuous label is standardised.")
+        notes.append(Note("The continuous label is standardised."))
     return features, labels, notes
 
 
-def scaled(features: Features, reference: Rows, data: Data, notes: list[str]) -> NDArray[np.float32]:
+def scaled(features: Features, reference: Rows, data: Data, notes: list[Note]) -> NDArray[np.float32]:
     """An array's values as real numbers."""
     values = features.astype(np.float32, copy=False)
     if data.scale == "standard":
-        notes.append("The features are standardised.")
+        notes.append(Note("The features are standardised."))
         return _standardised(values, reference)
     if data.scale == "auto" and data.source not in NAMED_SOURCES and values[0].size >= _LEAST_PIXELS:
         sample = values[reference[:1000]]
         if sample.min() >= 0 and 128 <= sample.max() <= 255 and (sample == sample.round()).all():
-            notes.append("The features look like pixels of 0 to 255, and are divided by 255.")
+            notes.append(Note("The features look like pixels of 0 to 255, and are divided by 255."))
             return values / np.float32(255)
     return values
 
@@ -54,25 +55,25 @@ def _standardised(values: NDArray[np.number], reference: Rows) -> NDArray[np.flo
     return ((values - mean.astype(values.dtype)) / spread.astype(values.dtype)).astype(np.float32, copy=False)
 
 
-def _encode_columns(columns: Columns, reference: Rows, data: Data, notes: list[str]) -> NDArray[np.float32]:
-    numbers: list[str] = []
-    texts: list[str] = []
-    unused: list[str] = []
+def _encode_columns(columns: Columns, reference: Rows, data: Data, notes: list[Note]) -> NDArray[np.float32]:
+    numbers: list[tuple[Note, str]] = []
+    texts: list[tuple[Note, str]] = []
+    unused: list[tuple[Note, str]] = []
     # Each column with the categories that it keeps; a column of numbers has none.
     plan: list[tuple[NumberColumn | TextColumn, Rows]] = []
     for column in columns:
         if isinstance(column, TextColumn):
             kept = _common_categories(column.codes[reference])
-            usable, described = len(kept) > 0, f"{column.name} ({len(kept)})"
+            usable, detail = len(kept) > 0, f" ({len(kept)})"
         else:
             kept, missing = np.empty(0, np.int64), np.isnan(column.values)
             usable = not missing[reference].all()
-            described = column.name + (f" ({missing.sum():,} missing)" if missing.any() else "")
+            detail = f" ({missing.sum():,} missing)" if missing.any() else ""
         if usable:
             plan.append((column, kept))
-            (texts if len(kept) else numbers).append(described)
+            (texts if len(kept) else numbers).append((column.name, detail))
         else:
-            unused.append(column.name)
+            unused.append((column.name, ""))
     if not plan:
         raise InputError(
             f"{data.source}: no column has a number or a repeated text in the {len(reference):,} reference "
@@ -84,8 +85,7 @@ def _encode_columns(columns: Columns, reference: Rows, data: Data, notes: list[s
         (unused, "Left out, having no number or recurring text in the reference share"),
     ):
         if names:
-            more = f", and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-            notes.append(f"{what}: {', '.join(names[:_NAMES_SHOWN])}{more}.")
+            notes.append(Note(*(f"{what}: {_listed(names, show_data)}." for show_data in (False, True))))
 
     first = columns[0]
     rows = len(first.codes if isinstance(first, TextColumn) else first.values)
@@ -98,6 +98,11 @@ def _encode_columns(columns: Columns, reference: Rows, data: Data, notes: list[s
         else:
             transposed[start] = _encode_numbers(column.values, reference, data)
     return np.ascontiguousarray(transposed.T)
+
+
+def _listed(columns: list[tuple[Note, str]], show_data: bool) -> str:
+    more = f", and {len(columns) - _NAMES_SHOWN:,} more" if len(columns) > _NAMES_SHOWN else ""
+    return ", ".join(name.worded(show_data) + detail for name, detail in columns[:_NAMES_SHOWN]) + more
 
 
 def _common_categories(codes: Rows) -> Rows:

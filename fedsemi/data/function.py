@@ -11,12 +11,13 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from fedsemi.data.arrays import array_dataset, as_array, named_arrays
+from fedsemi.data.arrays import array_dataset, as_array, named_arrays, unused_notes
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_values
 from fedsemi.data.table import from_arrow
 from fedsemi.data.tabular import tabular_dataset
 from fedsemi.errors import InputError
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 from fedsemi.seeds import seeded_globals
 from fedsemi.usercode import load_object, users_code
@@ -51,7 +52,7 @@ def _interpret(result: Any, data: Data, origin: str) -> Dataset:
             return named_arrays(result, data, origin)
         if "train" in result:
             test = _rows(result["test"], data, origin) if "test" in result else None
-            unused = [f"Not used: {name}." for name in result if name not in ("train", "test")]
+            unused = unused_notes([name for name in result if name not in ("train", "test")])
             return array_dataset(*_rows(result["train"], data, origin), data, origin, None, test, unused)
         return _per_client(result, data, origin)
     if isinstance(result, tuple | list) and result:
@@ -79,7 +80,7 @@ def _per_client(parts: Mapping[Any, Any], data: Data, origin: str) -> Dataset:
         raise InputError(f"{origin}: the clients' rows should have one shape, and have {found}. {_FORMS}")
     features, labels = (np.concatenate(arrays) for arrays in zip(*held, strict=True))
     owners = np.repeat(np.arange(len(held)), [len(y) for _, y in held])
-    notes = [f"{len(pairs) - len(held):,} clients have no rows, and are left out."] * (len(held) < len(pairs))
+    notes = [Note(f"{len(pairs) - len(held):,} clients have no rows, and are left out.")] * (len(held) < len(pairs))
     return array_dataset(features, labels, data, origin, owners, None, notes)
 
 

@@ -13,6 +13,7 @@ from fedsemi.data.encoding import encode
 from fedsemi.data.partition import Partition, dirichlet_owners, iid_owners, positions_within_owners, resample
 from fedsemi.data.sources import load_dataset
 from fedsemi.errors import InputError
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 from fedsemi.scenario.table import MAX_CLIENTS
 from fedsemi.seeds import numpy_rng
@@ -39,7 +40,7 @@ class Split:
     """For each row, what makes clients differ: its class under `dirichlet`, its client under `natural`."""
     natural: bool = False
     """Whether the data itself says which client holds each row."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     """How the source was read, in sentences for its owner."""
 
     def mock_clients(self, pool: Rows, count: int, rng: np.random.Generator) -> Partition:
@@ -74,7 +75,7 @@ def split_dataset(dataset: Dataset, data: Data, seed: int) -> Split:
     candidates, reference = np.split(auditor, [max(round(_CANDIDATE_SHARE * len(auditor)), 1)])
     features, labels, notes = encode(dataset, reference, data)
     if dataset.owners is not None and not natural:
-        notes.append(f'The data\'s own clients are ignored, since data.partition is "{data.partition}".')
+        notes.append(Note(f'The data\'s own clients are ignored, since data.partition is "{data.partition}".'))
     return Split(
         features,
         labels,

@@ -13,6 +13,7 @@ from fedsemi.data.limits import check_file
 from fedsemi.data.numbers import MISSING, Numbers, read_numbers
 from fedsemi.data.table import Table, read_table
 from fedsemi.errors import InputError
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 
 _PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
@@ -43,9 +44,10 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     if client is not None and data.header:
         _refuse_second_header(table, label, client)
 
-    notes: list[str] = []
-    labels, classes = _labels(table, label, data, label in textual, notes)
-    owners = None if client is None else _names(table, client, "names no client", notes)[0]
+    notes: list[Note] = []
+    titles = _titles(table, label)
+    labels, classes = _labels(table, label, data, label in textual, titles[label], notes)
+    owners = None if client is None else _names(table, client, "names no client", titles[client], notes)[0]
     columns: Columns = []
     for index, name in enumerate(table.names):
         if index in dropped or index in (label, client):
@@ -58,13 +60,21 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
         numbers = None if index in textual else _numbers_unless_text(table, index, data)
         if numbers is None:
             codes, texts = table.categories(index)
-            notes += _near_twins(name, texts)
-            columns.append(TextColumn(name, codes))
+            notes += _near_twins(titles[index], texts)
+            columns.append(TextColumn(titles[index], codes))
         else:
-            columns.append(NumberColumn(name, numbers.values))
+            columns.append(NumberColumn(titles[index], numbers.values))
     if not columns:
         raise InputError(f"{table.origin} has no column left to learn from. Keep at least one feature.")
     return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes))
+
+
+def _titles(table: Table, label: int) -> list[Note]:
+    """What notes call the columns. If the label's name could be a label, the header may be a row of data."""
+    name = table.names[label]
+    if re.fullmatch(r"[-+\d.,]+", name) or pc.any(pc.equal(table.text(label), name)).as_py():
+        return [Note(f"#{index + 1}", own) for index, own in enumerate(table.names)]
+    return [Note(own) for own in table.names]
 
 
 def _numbers_unless_text(table: Table, column: int, data: Data) -> Numbers | None:
@@ -86,13 +96,20 @@ def _numbers_unless_text(table: Table, column: int, data: Data) -> Numbers | Non
 
 
 def _labels(
-    table: Table, column: int, data: Data, textual: bool, notes: list[str]
+    table: Table, column: int, data: Data, textual: bool, title: Note, notes: list[Note]
 ) -> tuple[Labels, tuple[str, ...] | None]:
     where = f"{table.origin}, column {table.names[column]!r}"
     numbers = None if textual else _numbers_unless_text(table, column, data)
     if numbers is None:
-        codes, names = _names(table, column, "is no label", notes)
-        notes += [f"The label {name!r} is a class, not a missing value." for name in names if name.lower() in MISSING]
+        codes, names = _names(table, column, "is no label", title, notes)
+        notes += [
+            Note(
+                "A label that reads like a missing value is a class.",
+                f"The label {name!r} is a class, not a missing value.",
+            )
+            for name in names
+            if name.lower() in MISSING
+        ]
         return text_labels(codes, names, data, where)
     table.refuse(
         column,
@@ -102,22 +119,27 @@ def _labels(
     return numeric_labels(numbers.values, data, where, indices=False)
 
 
-def _names(table: Table, column: int, problem: str, notes: list[str]) -> tuple[Rows, list[str]]:
+def _names(table: Table, column: int, problem: str, title: Note, notes: list[Note]) -> tuple[Rows, list[str]]:
     """A column of class or client names. They are kept as written: 007 is not 7."""
     codes, names = table.categories(column)
     if "" in names:
         table.refuse(column, codes == names.index(""), f"{problem}. Fill it in, or delete the row.")
-    notes += _near_twins(table.names[column], names)
+    notes += _near_twins(title, names)
     return codes, names
 
 
-def _near_twins(column: str, texts: list[str]) -> list[str]:
+def _near_twins(title: Note, texts: list[str]) -> list[Note]:
     """A note on texts like "Male" and "male", which may or may not mean the same."""
     seen: dict[str, str] = {}
     for text in texts:
         twin = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), text)
         if twin != text:
-            return [f"Column {column!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart."]
+            return [
+                Note(
+                    f"Column {title.text!r} has texts that differ only in letter case or the like, which are kept apart.",
+                    f"Column {title.worded(True)!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart.",
+                )
+            ]
     return []
 
 

@@ -18,6 +18,7 @@ from fedsemi.federation.own_loss import own_loss
 from fedsemi.federation.own_model import call_factory, default_loss, takes_tokens, tried
 from fedsemi.federation.per_example import hooks_agree
 from fedsemi.federation.weights import load_weights
+from fedsemi.notes import Note
 from fedsemi.scenario.inputs import located
 from fedsemi.scenario.schema import Scenario
 from fedsemi.seeds import seeded_globals
@@ -151,9 +152,9 @@ def _for_module(scenario: Scenario, split: Split, module: nn.Module) -> Split:
 def _real(scenario: Scenario, split: Split) -> Split:
     if split.features.dtype == np.float32:
         return split
-    notes: list[str] = []
+    notes: list[Note] = []
     features = scaled(split.features, split.reference, scenario.data, notes)
-    return _noted(replace(split, features=features), *notes)
+    return replace(split, features=features, notes=(*split.notes, *notes))
 
 
 def _for_built_in(scenario: Scenario, split: Split) -> Split:
@@ -176,4 +177,4 @@ def _for_built_in(scenario: Scenario, split: Split) -> Split:
 
 
 def _noted(split: Split, *notes: str) -> Split:
-    return replace(split, notes=(*split.notes, *notes)) if notes else split
+    return replace(split, notes=(*split.notes, *map(Note, notes))) if notes else split

@@ -42,7 +42,7 @@ def test_a_client_vector_is_used_unless_another_partition_is_asked_for(tmp_path,
     split = load("a.npz")
     assert split.natural and split.clients[0].max() < 30 <= split.clients[1].min()
     dealt = load("a.npz", partition="iid", clients=5)
-    assert len(dealt.clients) == 5 and "ignored" in dealt.notes[0]
+    assert len(dealt.clients) == 5 and "ignored" in dealt.notes[0].text
 
 
 @pytest.mark.parametrize("kind", [np.uint8, np.float64])

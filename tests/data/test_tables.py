@@ -67,7 +67,7 @@ def test_names_stay_as_written_and_every_row_is_used(frame, read):
     used = np.concatenate([split.clients.rows, split.reference, split.candidates, split.test])
     assert sorted(used) == list(range(200))
     assert split.features.shape == (200, 5)
-    assert "'None' is a class" in split.notes[0] and "dose (" in split.notes[1]
+    assert "'None' is a class" in split.notes[0].quoting and "dose (" in split.notes[1].text
 
 
 def test_nothing_is_fitted_on_rows_outside_the_reference_share(frame, read):
@@ -132,12 +132,27 @@ def test_an_ambiguous_mark_is_asked_for_unless_another_column_tells(frame, read)
 
 def test_spellings_that_may_mean_the_same_are_pointed_out(frame, read):
     frame.loc[150, "ward"] = "West."
-    assert "Column 'ward' has both 'west' and 'West.'" in " ".join(read(frame.to_csv(index=False)).notes)
+    assert "Column 'ward' has both 'west' and 'West.'" in read(frame.to_csv(index=False)).notes[1].quoting
+
+
+def test_notes_quote_the_data_only_on_request(frame, read):
+    frame.loc[150, ["ward", "site id", "Outcome"]] = ["West.", "NORTH/2", "Well"]
+    notes = read(frame.to_csv(index=False)).notes
+    passed_on, quoting = (" ".join(note.worded(show) for note in notes) for show in (False, True))
+    for value in ("West.", "NORTH/2", "Well", "None"):
+        assert value in quoting and value not in passed_on
+    assert "'ward'" in passed_on
+
+
+def test_notes_do_not_name_columns_after_a_row_of_data(frame, read):
+    text = frame[["Outcome", "age", "ward"]].assign(ward="oncology").to_csv(index=False, header=False)
+    note = read(text, label_column=frame["Outcome"][0], client_column=None, clients=2).notes[-1]
+    assert note.text.endswith(": #3 (1).") and note.quoting.endswith(": oncology (1).")
 
 
 def test_dates_with_points_are_text(frame, read):
     split = read(frame.assign(day=["01.02.2024", "13.02.2024"] * 100).to_csv(index=False))
-    assert "day (2)" in split.notes[-1]
+    assert "day (2)" in split.notes[-1].text
 
 
 def test_a_header_may_be_longer_than_any_field(frame, read):
