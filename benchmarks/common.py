@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from fedsemi.data.partition import Partition
-from fedsemi.federation.system import System
-from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.simulator.system import System
+from fedsemi.core.threads import work_on_one_thread
 from fedsemi.runner.builtin import BuiltinSubject
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.plan import subject_of

@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsemi.federation.batches import Shards
-from fedsemi.federation.local import LocalTraining, Schedule, everyone, fastest_trainer
-from fedsemi.federation.models import build_model
-from fedsemi.federation.rng import Rng
+from fedsemi.simulator.batches import Shards
+from fedsemi.simulator.local import LocalTraining, Schedule, everyone, fastest_trainer
+from fedsemi.models.model import build_model
+from fedsemi.core.rng import Rng
 from fedsemi.scenario.inputs import Model
 
 # Rows and clients. The first case measures what any run costs.

@@ -22,7 +22,7 @@ def simulate(server_main: Callable, canary: np.ndarray | None = None) -> None:
     from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
     from flwr.simulation import run_simulation
 
-    from fedsemi.flower.grid import quiet_flower
+    from fedsemi.simulator.flower.grid import quiet_flower
 
     system, client, server = reference_system(), ClientApp(), ServerApp()
     with tempfile.TemporaryDirectory() as folder:

@@ -9,9 +9,9 @@ from unittest.mock import patch
 from common import CLIENTS, CLIP, COHORT, CPU, print_table, reference_subject, subject, trained_game
 from flower_runtime import seconds_per_round
 
-from fedsemi.audit.insertion import Insertion
-from fedsemi.federation.rng import Rng
-from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.core.insertion import Insertion
+from fedsemi.core.rng import Rng
+from fedsemi.core.threads import work_on_one_thread
 
 TRIALS, REPEATS, ROUND = 100, 7, 2
 

@@ -3,7 +3,7 @@
 import torch
 from common import CPU, best_times, print_table, subject, trained_game
 
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.runner.blocks import Block, run_block
 
 MODELS = {

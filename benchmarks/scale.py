@@ -15,8 +15,8 @@ import psutil
 from common import CPU, print_table, run_parts, subject, trained_game
 
 import fedsemi
-from fedsemi.audit.insertion import Insertion
-from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.core.insertion import Insertion
+from fedsemi.core.threads import work_on_one_thread
 from fedsemi.runner.blocks import Block, run_block
 
 

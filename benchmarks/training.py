@@ -24,7 +24,7 @@ from common import (
 )
 from plain import federated_round, local_epoch, opacus_epoch
 
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.runner.blocks import Block, run_block
 
 ROUNDS = 2

@@ -8,9 +8,9 @@ import flower_runtime
 import numpy as np
 from common import print_table, reference_system
 
-from fedsemi.federation.threads import one_thread_per_task
-from fedsemi.flower.builtin import train_trunk
-from fedsemi.runner.trunk import Trunk
+from fedsemi.core.threads import one_thread_per_task
+from fedsemi.simulator.flower.strategy import train_trunk
+from fedsemi.simulator.checkpoints import Trunk
 
 ROUNDS = 30
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from fedsemi.federation.evaluation import starting_parameters
-from fedsemi.federation.system import System
+from fedsemi.simulator.evaluation import starting_parameters
+from fedsemi.simulator.system import System
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.plan import subject_of
 from fedsemi.scenario.load import read_draft

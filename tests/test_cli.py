@@ -70,7 +70,7 @@ def test_a_run_leaves_its_folder_and_strict_json(invoke, tmp_path):
 
 
 def test_a_refuted_claim_exits_3(invoke, monkeypatch):
-    monkeypatch.setattr("fedsemi.federation.mechanisms.central.Central.weights", lambda _, norms, *rest: norms * 0 + 1)
+    monkeypatch.setattr("fedsemi.simulator.mechanisms.central.Central.weights", lambda _, norms, *rest: norms * 0 + 1)
     done = invoke("run", "small.toml")
     assert done.exit_code == 3 and "Refuted." in done.stdout
 

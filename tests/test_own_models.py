@@ -8,11 +8,11 @@ from small import CPU
 
 import fedsemi
 from fedsemi.errors import AuditError, InputError
-from fedsemi.federation.batches import Batch, Shards
-from fedsemi.federation.local import LocalTraining, Schedule, fastest_trainer
-from fedsemi.federation.loop_trainer import LoopTrainer
-from fedsemi.federation.rng import Rng
-from fedsemi.federation.trainer import StepPrivacy
+from fedsemi.simulator.batches import Batch, Shards
+from fedsemi.simulator.local import LocalTraining, Schedule, fastest_trainer
+from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.core.rng import Rng
+from fedsemi.simulator.trainer import StepPrivacy
 from fedsemi.runner.inputs import InputCache
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import read_draft

@@ -1,1 +1,1 @@
-"""Canaries, attacks and the games that they play."""
+"""The auditor: canaries, attacks and methods. It knows nothing of what it audits."""

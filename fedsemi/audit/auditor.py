@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fedsemi.audit.canary import Canary
-from fedsemi.federation.batches import ExtraRecord
-from fedsemi.federation.honest import FreshTraining, HonestClients
-from fedsemi.federation.mechanisms.record import RecordLevel
-from fedsemi.federation.rng import Rng
-from fedsemi.federation.sampling import Cohort
-from fedsemi.federation.system import State, System
-from fedsemi.federation.updates import Updates
+from fedsemi.simulator.batches import ExtraRecord
+from fedsemi.simulator.honest import FreshTraining, HonestClients
+from fedsemi.simulator.mechanisms.record import RecordLevel
+from fedsemi.core.rng import Rng
+from fedsemi.core.sampling import Cohort
+from fedsemi.simulator.system import State, System
+from fedsemi.core.updates import Updates
 
 
 def returning_client(system: System) -> int:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsemi.federation.batches import Shards
-from fedsemi.federation.local import LocalTraining
-from fedsemi.federation.optimisers import Memory
-from fedsemi.federation.system import System
-from fedsemi.federation.trainer import clip_factors
-from fedsemi.federation.updates import norms_of
+from fedsemi.simulator.batches import Shards
+from fedsemi.simulator.local import LocalTraining
+from fedsemi.simulator.optimisers import Memory
+from fedsemi.simulator.system import System
+from fedsemi.simulator.trainer import clip_factors
+from fedsemi.core.updates import norms_of
 
 
 @dataclass(frozen=True)

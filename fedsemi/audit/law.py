@@ -6,9 +6,9 @@ score alone. If it is off, the bound is weaker, never wrong.
 
 from dataclasses import dataclass
 
-from fedsemi.federation.mechanisms.record import RecordLevel
-from fedsemi.federation.optimisers import Memory
-from fedsemi.federation.system import System
+from fedsemi.simulator.mechanisms.record import RecordLevel
+from fedsemi.simulator.optimisers import Memory
+from fedsemi.simulator.system import System
 
 # Even a cohort that is the same in every trial varies: its clients shuffle, and their models differ.
 _LEAST_VARYING = 0.1

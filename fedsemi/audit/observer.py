@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fedsemi.audit.canary import Canary
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.study import Study
-from fedsemi.federation.local import losses
-from fedsemi.federation.system import System
+from fedsemi.simulator.local import losses
+from fedsemi.simulator.system import System
 from fedsemi.scenario.catalog import ATTACKS, load_named
 
 HIT_SUFFIX = ".names_round"

@@ -8,17 +8,17 @@ import numpy as np
 from torch import Tensor
 
 from fedsemi.audit.canary import Canary, unit_training, unit_weights
-from fedsemi.audit.gaussian import GaussianPair, Spectrum
-from fedsemi.audit.insertion import released_rounds
+from fedsemi.core.gaussian import GaussianPair, Spectrum
+from fedsemi.core.insertion import released_rounds
 from fedsemi.audit.law import RoundLaw
 from fedsemi.data.dataset import Rows
 from fedsemi.data.partition import Partition
 from fedsemi.data.split import Split
-from fedsemi.federation.batches import Shards
-from fedsemi.federation.honest import train_many
-from fedsemi.federation.local import everyone
-from fedsemi.federation.system import State, System
-from fedsemi.federation.updates import norms_of
+from fedsemi.simulator.batches import Shards
+from fedsemi.simulator.honest import train_many
+from fedsemi.simulator.local import everyone
+from fedsemi.simulator.system import State, System
+from fedsemi.core.updates import norms_of
 from fedsemi.seeds import numpy_rng
 
 # A direction in which the honest sum adds less than this share to the noise's variance is not worth tracking.

@@ -15,7 +15,7 @@ from fedsemi.data.sources import load_dataset
 from fedsemi.errors import InputError
 from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
-from fedsemi.scenario.table import MAX_CLIENTS
+from fedsemi.core.settings import MAX_CLIENTS
 from fedsemi.seeds import numpy_rng
 
 _TEST_SHARE = 0.15

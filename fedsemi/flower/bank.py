@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsemi.errors import AuditError
-from fedsemi.federation.honest import BANK_VALUES
+from fedsemi.simulator.honest import BANK_VALUES
 from fedsemi.flower import streams
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import Deployment

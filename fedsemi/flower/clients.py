@@ -13,10 +13,10 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from torch import Tensor
 
 from fedsemi.errors import AuditError, InputError
-from fedsemi.federation.evaluation import evaluate
-from fedsemi.federation.models import Model
-from fedsemi.federation.rng import Rng
-from fedsemi.federation.system import System
+from fedsemi.simulator.evaluation import evaluate
+from fedsemi.models.model import Model
+from fedsemi.core.rng import Rng
+from fedsemi.simulator.system import System
 from fedsemi.flower.records import WEIGHT_KEY, Layout
 
 TRAIN = f"{MessageType.TRAIN}.default"

@@ -17,7 +17,7 @@ from flwr.serverapp.strategy import Strategy
 from fedsemi.errors import InputError
 from fedsemi.flower import streams
 from fedsemi.flower.clients import ClientSide, kind_of, trains
-from fedsemi.flower.grid import InProcessGrid, quiet_flower
+from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
 from fedsemi.flower.records import copied, copied_message
 from fedsemi.seeds import numpy_rng
 from fedsemi.usercode import users_code

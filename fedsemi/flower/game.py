@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fedsemi.audit.attacks.fitted import step_features
 from fedsemi.audit.games.base import Prepared
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.observer import Releases
-from fedsemi.federation.evaluation import Quality
-from fedsemi.federation.rng import Rng
+from fedsemi.simulator.evaluation import Quality
+from fedsemi.core.rng import Rng
 from fedsemi.flower.bank import Teller
 from fedsemi.flower.canaries import choose, for_odd_noise
 from fedsemi.flower.clients import trains

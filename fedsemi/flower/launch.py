@@ -21,7 +21,7 @@ from fedsemi.flower import streams
 from fedsemi.flower.checkpoint import Checkpoint
 from fedsemi.flower.clients import TRAIN, ClientSide, kind_of, trains
 from fedsemi.flower.deployment import Deployment, Population, Program
-from fedsemi.flower.grid import SERVER_NODE
+from fedsemi.simulator.flower.grid import SERVER_NODE
 from fedsemi.scenario.own_code import read_app
 from fedsemi.scenario.schema import Scenario
 from fedsemi.usercode import load_object, source_fingerprint, user_modules, users_code

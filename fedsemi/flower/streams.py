@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsemi.federation.rng import Rng
+from fedsemi.core.rng import Rng
 from fedsemi.seeds import stream
 
 # A seed, and what its stream is for.

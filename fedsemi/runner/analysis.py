@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsemi.audit.observer import HIT_SUFFIX
 from fedsemi.errors import AuditError
-from fedsemi.federation.evaluation import DIVERGED_FACTOR, Quality
+from fedsemi.simulator.evaluation import DIVERGED_FACTOR, Quality
 from fedsemi.result import Row
 from fedsemi.runner.blocks import SIDES, Arrays
 from fedsemi.scenario.schema import Scenario

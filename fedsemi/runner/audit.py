@@ -11,8 +11,8 @@ import numpy as np
 from fedsemi import __version__
 from fedsemi.audit.games.base import Game
 from fedsemi.audit.games.federated import FederatedGame
-from fedsemi.audit.games.one_run import play_one_run
-from fedsemi.audit.insertion import Insertion, planned_insertions
+from fedsemi.audit.methods.one_run import play_one_run
+from fedsemi.core.insertion import Insertion, planned_insertions
 from fedsemi.errors import InputError
 from fedsemi.report.write import write_run_report
 from fedsemi.result import Finding, Result, Timing, scores_path

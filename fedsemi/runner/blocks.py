@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import AuditError, DivergedError
-from fedsemi.federation.rng import Rng
+from fedsemi.core.rng import Rng
 from fedsemi.files import atomic_file
 
 SIDES = ("absent", "present")

@@ -7,17 +7,17 @@ from functools import cached_property
 from fedsemi.audit.games.federated import FederatedGame
 from fedsemi.audit.games.mean import MeanGame
 from fedsemi.audit.study import Study
-from fedsemi.federation.claims import build_mechanism, claimed_guarantee, run_epsilon
-from fedsemi.federation.evaluation import starting_parameters
-from fedsemi.federation.mechanisms.base import Mechanism
-from fedsemi.federation.system import State, System
+from fedsemi.simulator.claims import build_mechanism, claimed_guarantee, run_epsilon
+from fedsemi.simulator.evaluation import starting_parameters
+from fedsemi.simulator.mechanisms.base import Mechanism
+from fedsemi.simulator.system import State, System
 from fedsemi.folders import short_hash
 from fedsemi.result import Training
 from fedsemi.runner.folder import identity_of
 from fedsemi.runner.inputs import Inputs
 from fedsemi.runner.memory import checked_memory
 from fedsemi.runner.subject import Description, Site
-from fedsemi.runner.trunk import Trunk
+from fedsemi.simulator.checkpoints import Trunk
 from fedsemi.scenario.defaults import abort_rate
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.unused import idle_notes
@@ -75,7 +75,7 @@ class BuiltinSubject:
         rounds = self.scenario.training.rounds
         with site.progress.stage(f"Training {rounds} rounds through Flower", rounds) as advance:
             # Not at the top: a run whose trunk is stored needs no Flower.
-            from fedsemi.flower.builtin import train_trunk
+            from fedsemi.simulator.flower.strategy import train_trunk
 
             def on_round(state: State) -> None:
                 trunk.save(state)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedsemi.errors import AuditError, InputError
-from fedsemi.federation.threads import one_thread_per_task
+from fedsemi.core.threads import one_thread_per_task
 from fedsemi.files import write_atomically
 from fedsemi.folders import SWEEP_MANIFEST, claimed, default_folder, write_marker
 from fedsemi.grouping import grouped

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedsemi.data.dataset import Features
 from fedsemi.data.split import Split, load_split
-from fedsemi.federation.assembly import Assembly, assemble
-from fedsemi.federation.backbone import extract
-from fedsemi.federation.models import Model
+from fedsemi.models.assembly import Assembly, assemble
+from fedsemi.models.backbone import extract
+from fedsemi.models.model import Model
 from fedsemi.scenario.schema import Scenario
 
 

@@ -6,7 +6,7 @@ import psutil
 
 from fedsemi.audit.study import reference_size
 from fedsemi.errors import InputError
-from fedsemi.federation.honest import BANK_VALUES
+from fedsemi.simulator.honest import BANK_VALUES
 from fedsemi.scenario.schema import Scenario
 
 _LIBRARIES = 600 * 2**20

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedsemi.federation.evaluation import Quality
+from fedsemi.simulator.evaluation import Quality
 from fedsemi.result import Claim, Row
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Looks

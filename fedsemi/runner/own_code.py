@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from safetensors.numpy import save
 
-from fedsemi.audit.insertion import planned_insertions
+from fedsemi.core.insertion import planned_insertions
 from fedsemi.errors import InputError
-from fedsemi.federation.evaluation import Quality, evaluate, starting_parameters
-from fedsemi.federation.mechanisms.plain import Plain
-from fedsemi.federation.system import System
+from fedsemi.simulator.evaluation import Quality, evaluate, starting_parameters
+from fedsemi.simulator.mechanisms.plain import Plain
+from fedsemi.simulator.system import System
 from fedsemi.files import write_atomically
 from fedsemi.flower.clients import OwnClients, record_of
 from fedsemi.flower.deployment import running_users_code

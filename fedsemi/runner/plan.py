@@ -1,6 +1,6 @@
 """From a scenario to its subject, and to the work that it calls for."""
 
-from fedsemi.audit.insertion import planned_insertions
+from fedsemi.core.insertion import planned_insertions
 from fedsemi.errors import InputError
 from fedsemi.result import Plan
 from fedsemi.runner.builtin import BuiltinSubject, MeanSubject

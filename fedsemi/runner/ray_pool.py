@@ -14,7 +14,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 
 from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import AuditError, InputError
-from fedsemi.federation.threads import work_on_one_thread
+from fedsemi.core.threads import work_on_one_thread
 from fedsemi.runner.blocks import Arrays, Block, run_block
 from fedsemi.runner.progress import Progress, logger
 from fedsemi.runner.ray_start import ray_session

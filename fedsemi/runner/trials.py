@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsemi.audit.games.base import Game, Prepared
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.files import write_atomically
 from fedsemi.result import Finding, Record, insertion_name
 from fedsemi.runner.blocks import Arrays, BlockStore

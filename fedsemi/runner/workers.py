@@ -10,7 +10,7 @@ import torch
 
 from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import InputError
-from fedsemi.federation.threads import MOST_THREADS, in_threads
+from fedsemi.core.threads import MOST_THREADS, in_threads
 from fedsemi.runner.blocks import Arrays, Block, run_block
 from fedsemi.runner.progress import Progress
 from fedsemi.scenario.schema import Compute

@@ -7,7 +7,7 @@ from fedsemi.scenario.defaults import abort_rate, needs_calibration
 from fedsemi.scenario.inputs import input_problems
 from fedsemi.scenario.own_code import own_code_problems
 from fedsemi.scenario.schema import Scenario
-from fedsemi.scenario.table import Problem
+from fedsemi.core.settings import Problem
 
 RIVAL_KEYS = (
     ("privacy.noise_multiplier", "privacy.target_epsilon", "privacy.epsilon"),

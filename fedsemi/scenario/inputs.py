@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fedsemi.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_VALUES
 from fedsemi.errors import did_you_mean
-from fedsemi.scenario.table import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
+from fedsemi.core.settings import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
 from fedsemi.usercode import is_spec, spec_problem
 
 NAMED_SOURCES = ("digits", "synthetic", "fashion-mnist", "mnist", "cifar10")

@@ -16,7 +16,7 @@ from fedsemi.scenario import checks
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.shipped import shipped_scenarios
-from fedsemi.scenario.table import Problem, Table
+from fedsemi.core.settings import Problem, Table
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 _MAX_FILE_BYTES = 1 << 20

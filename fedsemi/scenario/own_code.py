@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import located
-from fedsemi.scenario.table import Count, Problem, Table
+from fedsemi.core.settings import Count, Problem, Table
 from fedsemi.usercode import spec_problem
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario
-from fedsemi.scenario.table import Table
+from fedsemi.core.settings import Table
 
 _INTRODUCTION = """# Scenario reference
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PlainValidator
 from fedsemi.scenario.catalog import ATTACKS, CANARIES, MECHANISMS, Estimator
 from fedsemi.scenario.inputs import Data, Model
 from fedsemi.scenario.own_code import Flower
-from fedsemi.scenario.table import MAX_CANARIES, MAX_CLIENTS, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
+from fedsemi.core.settings import MAX_CANARIES, MAX_CLIENTS, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]

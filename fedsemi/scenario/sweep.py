@@ -13,7 +13,7 @@ from fedsemi.errors import InputError
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import Draft, axis_keys, describe_problems, known_keys, unknown_key
 from fedsemi.scenario.schema import Scenario
-from fedsemi.scenario.table import MAX_SWEEP_CELLS, Problem
+from fedsemi.core.settings import MAX_SWEEP_CELLS, Problem
 from fedsemi.scenario.unused import idle_keys
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsemi.audit.gaussian import GaussianPair, Spectrum
+from fedsemi.core.gaussian import GaussianPair, Spectrum
 
 # The step's length along the mean gradient says little about one record, so that direction is discounted.
 _MEAN_DISCOUNT = 30

@@ -12,13 +12,13 @@ from fedsemi.data.dataset import Rows
 from fedsemi.data.partition import Partition
 from fedsemi.data.split import Split
 from fedsemi.errors import InputError
-from fedsemi.federation.honest import train_many
-from fedsemi.federation.local import everyone, losses
-from fedsemi.federation.mechanisms.plain import Plain
-from fedsemi.federation.mechanisms.record import RecordLevel
-from fedsemi.federation.system import State, System
-from fedsemi.federation.threads import MOST_THREADS, one_thread_per_task
-from fedsemi.federation.weights import load_weights
+from fedsemi.simulator.honest import train_many
+from fedsemi.simulator.local import everyone, losses
+from fedsemi.simulator.mechanisms.plain import Plain
+from fedsemi.simulator.mechanisms.record import RecordLevel
+from fedsemi.simulator.system import State, System
+from fedsemi.core.threads import MOST_THREADS, one_thread_per_task
+from fedsemi.models.weights import load_weights
 from fedsemi.result import Trace, TraceRound
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.plan import with_inputs

@@ -5,7 +5,7 @@ from small import TINY
 
 from fedsemi.audit import observer
 from fedsemi.audit.attacks import losses
-from fedsemi.audit.insertion import released_rounds
+from fedsemi.core.insertion import released_rounds
 from fedsemi.audit.observer import Attack, Releases
 from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.scenario.schema import Scenario
@@ -143,6 +143,6 @@ def test_sparse_releases_hide_part_of_the_canary(audit):
 
 def test_a_bank_in_half_precision_changes_no_score_that_matters(audit, monkeypatch):
     exact = audit({"canary.kind": "natural"}).scores()
-    monkeypatch.setattr("fedsemi.federation.honest._CACHE_BYTES", 0)
+    monkeypatch.setattr("fedsemi.simulator.honest._CACHE_BYTES", 0)
     halved = audit({"canary.kind": "natural"}).scores()
     assert 0 < np.abs(np.subtract(halved, exact)).max() < 0.005 * np.std(exact)

@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 from small import TINY
 
-from fedsemi.federation.mechanisms.base import Mechanism
-from fedsemi.federation.mechanisms.central import Central
-from fedsemi.federation.sampling import Sampler
+from fedsemi.simulator.mechanisms.base import Mechanism
+from fedsemi.simulator.mechanisms.central import Central
+from fedsemi.core.sampling import Sampler
 from fedsemi.runner import builtin
 
 OPTIMISERS = ["fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad"]
@@ -69,7 +69,7 @@ def test_dropouts_take_their_noise_with_them(audit, monkeypatch):
     settings = tight("distributed", **{"training.dropout": 0.4, "privacy.min_survivors": 3})
     assert audit(settings).verdict == "not-refuted"
     # A claim that counts on the whole cohort's noise is false.
-    monkeypatch.setattr("fedsemi.federation.mechanisms.shares.Distributed.exposures", Mechanism.exposures)
+    monkeypatch.setattr("fedsemi.simulator.mechanisms.shares.Distributed.exposures", Mechanism.exposures)
     assert audit(settings).verdict == "refuted"
 
 

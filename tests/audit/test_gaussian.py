@@ -9,7 +9,7 @@ from scipy import stats
 
 from fedsemi.audit.attacks.paper import replacement_pair
 from fedsemi.audit.attacks.semi import mixed
-from fedsemi.audit.gaussian import GaussianPair, Spectrum
+from fedsemi.core.gaussian import GaussianPair, Spectrum
 
 
 def dense(spectrum):

@@ -47,7 +47,7 @@ def test_stopping_early_saves_trials_only_when_refuted(audit, monkeypatch):
     assert [row.trials for row in sound.rows] == [16_000, 16_000] and not sound.stopped_early
     expected = epsilon_lower_bound(*sound.scores(), delta=1e-5, confidence=1 - 0.05 / 7)
     assert sound.rows[0].epsilon_lower == pytest.approx(expected.epsilon)
-    monkeypatch.setattr("fedsemi.federation.mechanisms.central.Central.weights", lambda _, norms, *rest: norms * 0 + 1)
+    monkeypatch.setattr("fedsemi.simulator.mechanisms.central.Central.weights", lambda _, norms, *rest: norms * 0 + 1)
     broken = audit(settings)
     assert broken.verdict == "refuted" and broken.stopped_early and [row.trials for row in broken.rows] == [250]
 

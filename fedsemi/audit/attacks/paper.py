@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedsemi.audit.gaussian import GaussianPair, Spectrum
+from fedsemi.core.gaussian import GaussianPair, Spectrum
 from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, by_round, step_of
 
 _RIDGE = 1e-3

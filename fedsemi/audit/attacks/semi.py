@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsemi.audit.auditor import returning_client
-from fedsemi.audit.gaussian import GaussianPair
+from fedsemi.core.gaussian import GaussianPair
 from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, by_round, step_of
 
 # By step, the noisy sum that the observer recovers.

@@ -10,10 +10,10 @@ from torch.func import functional_call
 from fedsemi.audit.canaries import outlier
 from fedsemi.audit.canaries.natural import wrong_labels
 from fedsemi.audit.canary import Canary, unit_training, unit_weights
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.study import Study
 from fedsemi.errors import InputError
-from fedsemi.federation.batches import Shards
+from fedsemi.simulator.batches import Shards
 
 _ITERATIONS = 120
 _STEP = 0.05

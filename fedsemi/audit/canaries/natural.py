@@ -5,9 +5,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from fedsemi.audit.canary import Canary
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.study import Study
-from fedsemi.federation.batches import Shards
+from fedsemi.simulator.batches import Shards
 
 
 def choose(study: Study, insertion: Insertion) -> Canary:

@@ -3,9 +3,9 @@
 import torch
 
 from fedsemi.audit.canary import Canary
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.study import Study
-from fedsemi.federation.local import everyone
+from fedsemi.simulator.local import everyone
 
 _CLIENTS = 100
 _RECORDS = 2_000

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from fedsemi.audit.canary import Canary
-from fedsemi.audit.gaussian import GaussianPair
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.gaussian import GaussianPair
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.study import Study
 
 # So that a system that does not clip is caught.

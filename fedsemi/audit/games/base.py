@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsemi.audit.insertion import Insertion
-from fedsemi.federation.evaluation import Quality
-from fedsemi.federation.rng import Rng
+from fedsemi.core.insertion import Insertion
+from fedsemi.simulator.evaluation import Quality
+from fedsemi.core.rng import Rng
 from fedsemi.result import Finding
 
 # Long enough that saving and shipping a block cost little, short enough to lose little and to balance workers.

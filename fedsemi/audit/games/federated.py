@@ -16,18 +16,18 @@ from fedsemi.audit.attacks.semi import predicted_distance
 from fedsemi.audit.auditor import AuditingClient, returning_client
 from fedsemi.audit.canary import Canary
 from fedsemi.audit.games.base import Prepared, batch_size_for, block_size_for
-from fedsemi.audit.insertion import Insertion, released_rounds
+from fedsemi.core.insertion import Insertion, released_rounds
 from fedsemi.audit.observer import Briefing, Observer, Releases, named_attack
 from fedsemi.audit.study import Study
-from fedsemi.federation.evaluation import Quality, evaluate
-from fedsemi.federation.honest import BANK_VALUES, Bank, FreshTraining, HonestClients
-from fedsemi.federation.local import everyone
-from fedsemi.federation.mechanisms.record import RecordLevel
-from fedsemi.federation.rng import Rng
-from fedsemi.federation.sampling import Cohort
-from fedsemi.federation.stack_trainer import StackTrainer
-from fedsemi.federation.system import State, System
-from fedsemi.federation.updates import Updates
+from fedsemi.simulator.evaluation import Quality, evaluate
+from fedsemi.simulator.honest import BANK_VALUES, Bank, FreshTraining, HonestClients
+from fedsemi.simulator.local import everyone
+from fedsemi.simulator.mechanisms.record import RecordLevel
+from fedsemi.core.rng import Rng
+from fedsemi.core.sampling import Cohort
+from fedsemi.simulator.stack_trainer import StackTrainer
+from fedsemi.simulator.system import State, System
+from fedsemi.core.updates import Updates
 from fedsemi.scenario.catalog import ATTACKS, CANARIES, load_named
 
 _HIDDEN_STATE_HORIZON = 10

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fedsemi.audit.attacks.paper import replacement_pair
 from fedsemi.audit.games.base import Prepared, batch_size_for, block_size_for
-from fedsemi.audit.gaussian import Spectrum
-from fedsemi.audit.insertion import Insertion
+from fedsemi.core.gaussian import Spectrum
+from fedsemi.core.insertion import Insertion
 from fedsemi.audit.observer import named_attack
-from fedsemi.federation.rng import Rng
+from fedsemi.core.rng import Rng
 from fedsemi.scenario.schema import Scenario
 
 

@@ -1,0 +1,1 @@
+"""Methods: how replays are spent, and what evidence they give."""

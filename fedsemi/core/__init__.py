@@ -1,0 +1,1 @@
+"""What every part shares: the five interfaces, claims, random streams and errors."""

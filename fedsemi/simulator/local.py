@@ -1,0 +1,106 @@
+"""Local training: from global models and clients' rows to updates."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedsemi.simulator.batches import ExtraRecord, Shards, poisson_batches, shuffled_batches
+from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.models.model import Model
+from fedsemi.core.rng import Rng
+from fedsemi.simulator.stack_trainer import StackTrainer
+from fedsemi.simulator.trainer import StepPrivacy, Trainer
+from fedsemi.scenario.schema import Training
+
+
+def fastest_trainer(model: Model) -> Trainer:
+    return StackTrainer(model) if StackTrainer.handles(model) else LoopTrainer(model)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long a client trains."""
+
+    batch_size: int
+    epochs: int = 1
+    fixed_steps: int | None = None
+
+    @classmethod
+    def of(cls, training: Training) -> "Schedule":
+        return cls(training.batch_size, training.local_epochs or 1, training.local_steps)
+
+    def steps(self, rows: int) -> int:
+        return self.fixed_steps or self.epochs * math.ceil(rows / self.batch_size)
+
+    def sample_rate(self, rows: int) -> float:
+        return min(self.batch_size / rows, 1.0)
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    trainer: Trainer
+    schedule: Schedule
+    learning_rate: float
+    privacy: StepPrivacy | None = None
+
+    @property
+    def gradient_step(self) -> "LocalTraining":
+        """Training whose update, for a client of one row, is that row's negative gradient."""
+        return replace(self, schedule=Schedule(1), learning_rate=1.0, privacy=None)
+
+    def updates(
+        self,
+        models: Tensor,
+        shards: Shards,
+        clients: Tensor,
+        rng: Rng | None,
+        model_of: Tensor | None = None,
+        extra: ExtraRecord | None = None,
+    ) -> Tensor:
+        """The update of each of `clients`, from row `model_of[i]` of `models` or from its only row.
+
+        Without `rng`, clients take their rows in the stored order.
+        """
+        updates = models.new_empty(len(clients), models.shape[1])
+        for members, rows in self._groups(shards, clients):
+            shared = model_of is None or len(models) == 1
+            start = models.expand(len(members), -1) if shared else models.index_select(0, model_of[members])  # type: ignore[index]
+            plan = (shards, clients[members], self.schedule.batch_size, self.schedule.steps(rows))
+            if self.privacy:
+                assert rng is not None
+                batches = poisson_batches(*plan, rng, extra and extra.for_clients(members))
+            else:
+                batches = shuffled_batches(*plan, rng)
+            trained = self.trainer.descend(start, batches, self.learning_rate, self.privacy, rng)
+            updates.index_copy_(0, members, trained.sub_(start))
+        return updates
+
+    def _groups(self, shards: Shards, clients: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Positions in `clients` that can train together, and the most rows among them.
+
+        Clients of a group need equally many batches a pass, so only a pass's last batch is padded.
+        """
+        sizes, order = shards.sizes[clients].sort(stable=True)
+        size = self.schedule.batch_size
+        counts = ((sizes - 1) // size).unique_consecutive(return_counts=True)[1].tolist()
+        for alike, rows in zip(order.split(counts), sizes.split(counts), strict=True):
+            longest = int(rows[-1])
+            batch_values = min(size, longest) * shards.features[0].numel()
+            at_once = self.trainer.clients_at_once(batch_values, clients.device.type)
+            # Equal groups: a small remainder would pay a whole group's overhead.
+            for members in alike.tensor_split(max(round(len(alike) / at_once), 1)):
+                yield members, longest
+
+
+def losses(model: Model, trainer: Trainer, parameters: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+    """Models × rows, in double precision: a confident model's loss is below float32's resolution."""
+    outputs = trainer.outputs(parameters, features).double()
+    repeated = labels.expand(len(outputs), *labels.shape).flatten(0, 1)
+    return model.loss(outputs.flatten(0, 1), repeated).view(len(outputs), -1)
+
+
+def everyone(shards: Shards) -> Tensor:
+    return torch.arange(len(shards), device=shards.rows.device)

@@ -1,0 +1,40 @@
+"""The interface of the two local trainers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from fedsemi.simulator.batches import Batch
+from fedsemi.core.rng import Rng
+
+
+@dataclass(frozen=True)
+class StepPrivacy:
+    """DP-SGD: each per-example gradient is clipped, and each step's sum is noised."""
+
+    clip_norm: float
+    noise_multiplier: float
+
+
+class Trainer(Protocol):
+    def clients_at_once(self, batch_values: int, device_type: str) -> int:
+        """How many clients `descend` should take when each one's batch has this many values."""
+
+    def descend(
+        self,
+        start: Tensor,
+        batches: Iterable[Batch],
+        rate: float,
+        privacy: StepPrivacy | None,
+        rng: Rng | None,
+    ) -> Tensor:
+        """Each client's parameters after SGD from its own row of `start`. Without `rng`, it is deterministic."""
+
+    def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
+        """Models × rows × outputs, in evaluation mode."""
+
+
+def clip_factors(norms: Tensor, limit: Tensor | float) -> Tensor:
+    return limit / norms.clamp(min=limit)
