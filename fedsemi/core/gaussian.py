@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 from torch.nn import functional
 
-from fedsemi.simulator.products import matmul
-
 _COLUMNS_AT_ONCE = 4096
 # Below this share of the largest eigenvalue, float32 resolves nothing.
 _RESOLUTION = 1e-6
@@ -28,7 +26,7 @@ class Spectrum:
         """Of rowsᵀ·rows + floor·I. The basis takes over the memory of `rows`."""
         if len(rows) > rows.shape[1]:
             rows = torch.linalg.qr(rows, mode="r").R
-        return cls._of_gram(rows, matmul(rows, rows.T), floor)
+        return cls._of_gram(rows, torch.mm(rows, rows.T), floor)
 
     @classmethod
     def _of_gram(cls, rows: Tensor, gram: Tensor, floor: float) -> "Spectrum":
@@ -39,7 +37,7 @@ class Spectrum:
         values = values[kept] * scale
         rotation = (vectors[:, kept] / values.sqrt()).T.contiguous()
         for columns in rows.split(_COLUMNS_AT_ONCE, 1):
-            columns[: len(kept)] = matmul(rotation, columns)
+            columns[: len(kept)] = torch.mm(rotation, columns)
         return cls(rows[: len(kept)], values, floor)
 
     def shrunk(self, samples: int) -> "Spectrum":
@@ -83,7 +81,7 @@ class LogRatio:
         if self.curvature is None:
             return ratio
         centred = rows if self.centre is None else rows - self.centre
-        along = matmul(centred, self.curvature.basis.T).square_() @ self.curvature.values
+        along = torch.mm(centred, self.curvature.basis.T).square_() @ self.curvature.values
         return ratio - (along + self.curvature.floor * vector_norm(centred, dim=1).square_()) / 2
 
 
@@ -100,13 +98,13 @@ class GaussianPair:
         """Multiply by the inverse of the present world's covariance."""
         along, elsewhere = self._variances(self.present)
         basis = self.spectrum.basis
-        inside = matmul(matmul(vectors, basis.T) * (elsewhere / along - 1), basis)
+        inside = torch.mm(torch.mm(vectors, basis.T) * (elsewhere / along - 1), basis)
         return inside.add_(vectors).div_(elsewhere)
 
     def distance(self, shifts: Tensor) -> Tensor:
         """The product of each shift with its `solve`, at half the cost."""
         along, elsewhere = self._variances(self.present)
-        inside = matmul(shifts, self.spectrum.basis.T).square() @ (elsewhere / along - 1)
+        inside = torch.mm(shifts, self.spectrum.basis.T).square() @ (elsewhere / along - 1)
         return (vector_norm(shifts, dim=1).square() + inside).clamp(min=0) / elsewhere
 
     def log_ratio(self, shifts: Tensor, centre: Tensor | None = None) -> LogRatio:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedsemi.scenario.schema import Scenario
+# One canary for many rounds is chosen on this many of them, since each costs a reference of its own.
+_SPACED_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -17,23 +18,20 @@ class Insertion:
         """None for a row on the whole run."""
         return self.rounds[0] if self.kind == "fixed" else None
 
-    def spaced(self, most: int = 3) -> list[int]:
-        """A few rounds that stand for all, where one canary must serve them all."""
+    @property
+    def title(self) -> str:
+        return "the whole run" if self.round is None else f"round {self.round}"
+
+    def spaced(self, most: int = _SPACED_ROUNDS) -> list[int]:
+        """A few rounds that stand for all."""
         return sorted({self.rounds[(2 * part + 1) * len(self.rounds) // (2 * most)] for part in range(most)})
 
 
-def planned_insertions(scenario: Scenario) -> list[Insertion]:
-    """Under "auto", every round: the game then keeps one."""
-    stated, every = scenario.audit.rounds, tuple(range(1, scenario.training.rounds + 1))
-    rounds = tuple(stated) if isinstance(stated, list) else every
-    if scenario.sampled:
-        return [Insertion(every, "sampled")]
-    if stated == "uniform" or scenario.audit.game == "one-run":
-        return [Insertion(rounds, "uniform")]
-    return [Insertion((round_,)) for round_ in rounds]
+def round_name(round_: int | None) -> str:
+    """In the names of files and of random streams."""
+    return "run" if round_ is None else f"round-{round_:04d}"
 
 
-def released_rounds(scenario: Scenario, first: int, last: int) -> list[int]:
-    """From the last release before round `first` to the first one that covers round `last`."""
-    every, end = scenario.audit.release_every, scenario.training.rounds
+def released_rounds(every: int, end: int, first: int, last: int) -> list[int]:
+    """From the last release before round `first` to the first one that covers round `last`, in a run of `end`."""
     return [min(round_, end) for round_ in range((first - 1) // every * every, min(last, end) + every, every)]

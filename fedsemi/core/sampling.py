@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fedsemi.core.rng import Rng
-from fedsemi.scenario.schema import Scenario
+from fedsemi.core.training import Sampling
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,10 @@ class Cohort:
 
 @dataclass(frozen=True)
 class Sampler:
-    scheme: Literal["poisson", "fixed", "cyclic"]
+    scheme: Sampling
     population: int
     size: int
     dropout: float = 0.0
-
-    @classmethod
-    def of(cls, scenario: Scenario) -> "Sampler":
-        training = scenario.training
-        return cls(training.sampling, scenario.data.clients, training.clients_per_round, training.dropout)
 
     @property
     def rate(self) -> float:

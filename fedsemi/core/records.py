@@ -1,0 +1,41 @@
+"""What a subject states and what an audit finds, in the form in which results store it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from fedsemi.core.claims import Covers, Sees, Unit
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class Claim(Record):
+    epsilon: float | None
+    """None where nothing is claimed."""
+    delta: float
+    unit: Unit
+    neighbours: str
+    covers: Covers
+    observer: Sees = "models"
+    """The most that an observer may see under this claim."""
+
+
+class TrainingSummary(Record):
+    epsilon: float | None = None
+    """The accountant's ε for the whole run."""
+    noise_multiplier: float | None = None
+    accuracy: float | None = None
+    """On the test rows, after the last round."""
+    loss: float | None = None
+    accuracy_with_canaries: float | None = None
+    """Of the `one-run` game's own run."""
+
+
+class Finding(Record):
+    kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
+    message: str

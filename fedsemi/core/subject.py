@@ -1,0 +1,156 @@
+"""The `Subject` interface: the system under audit. It states its claim, trains once, and replays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fedsemi.core.auditor import Auditor, Contribution
+from fedsemi.core.claims import Curve, Sees
+from fedsemi.core.insertion import Insertion
+from fedsemi.core.records import Claim, TrainingSummary
+from fedsemi.core.releases import Releases
+from fedsemi.core.rng import Rng
+from fedsemi.core.shards import Shards
+from fedsemi.core.workspace import Workspace
+from fedsemi.notes import Note
+
+# A test loss that has grown by this factor is no longer that of a model that learns.
+DIVERGED_FACTOR = 20
+# So that a model that starts out near a loss of 0 may still get worse.
+_LEAST_FIRST_LOSS = 0.1
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of a subject before it trains."""
+
+    claim: Claim
+    curve: Curve | None = None
+    """What the claim allows any test. None where nothing is claimed."""
+    training: TrainingSummary = field(default_factory=TrainingSummary)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Hashes of the data and code, under names fit for a message."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Quality:
+    loss: float
+    accuracy: float | None
+    """None for a continuous label."""
+
+    def has_diverged_from(self, first: "Quality", factor: float = DIVERGED_FACTOR) -> bool:
+        return self.loss > factor * max(first.loss, _LEAST_FIRST_LOSS)
+
+
+class Replay(Protocol):
+    """Rounds that run again and again from one state. It is pickled for Ray's actors."""
+
+    def batch_size(self, device_type: str) -> int:
+        """The trials that run at once: a power of two that depends on the scenario alone."""
+
+    def run(self, present: bool, trials: int, rng: Rng) -> tuple[Releases, Tensor | None]:
+        """The released models, as a function of `rng`.
+
+        With them, each trial's position among the insertion's rounds, unless the auditing client is sampled.
+        """
+
+
+class Step(Protocol):
+    """One release that the canary may enter, for pairs of replays. It is pickled for Ray's actors."""
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """Of the tensors that a direction spans."""
+
+    @property
+    def seconds(self) -> float:
+        """What one replay costs, estimated from the scenario alone: a timing would change the results."""
+
+    def batch_size(self, device_type: str) -> int: ...
+
+    def views(self, directions: Tensor | None, pairs: int, rng: Rng) -> Tensor:
+        """What the observer makes of each replay, centred, as pairs × dimensions.
+
+        The canary is each unit direction at a length that clipping cuts, or absent for None. Equally named
+        streams give the same noise. Nothing but the replay itself may see the directions.
+        """
+
+
+@dataclass(frozen=True)
+class Rate:
+    """How often something was seen to happen in independent draws."""
+
+    hits: int
+    draws: int
+
+
+@dataclass(frozen=True)
+class Participation:
+    """How the auditing client takes part in a run, as measured on the subject's own samplers."""
+
+    rounds: Sequence[int]
+    """Those that it can be in."""
+    rate: Rate | None = None
+    """At which it is drawn, afresh in each of them. None if it is in all for certain."""
+    seen: bool = False
+    """Whether the observer sees who takes part."""
+    steps: int = 1
+    """The releases that the observer sees of one participation."""
+    step_rate: Rate | None = None
+    """At which the canary is drawn for each of those, unseen. None if it is in all for certain."""
+
+
+# From a round and the model before it to further clients' updates and their rows, if there are any.
+ExtraClients = Callable[[int, Tensor], tuple[Tensor, Tensor] | None]
+
+
+class TrainingRun:
+    """A subject that has trained. It overrides what the methods that it takes ask of it."""
+
+    auditor: Auditor
+    threadsafe: bool = True
+    """Whether replays may run side by side in one process."""
+    from_start: bool = False
+    """Whether each independent trial is a run of its own."""
+
+    def quality(self, round_: int) -> Quality | None:
+        """Of the model after this round."""
+        return None
+
+    def candidates(self, count: int) -> Shards:
+        """See `Candidates`."""
+        raise NotImplementedError
+
+    def trial_seconds(self, rounds: int) -> float:
+        """What a trial of so many rounds costs, estimated from the scenario alone."""
+        raise NotImplementedError
+
+    def replay(self, insertion: Insertion, canary: Contribution, released: Sequence[int]) -> Replay:
+        """For independent trials."""
+        raise NotImplementedError
+
+    def step(self, round_: int, observer: Sees, returning: bool) -> Step:
+        """For aimed pairs. If `returning`, from a state in which the canary has been taking part.
+
+        Equal steps may be equal objects, and then share their pairs.
+        """
+        raise NotImplementedError
+
+    def participation(self, observer: Sees) -> Participation:
+        raise NotImplementedError
+
+    def with_clients(self, extra: ExtraClients) -> "TrainingRun":
+        """Another run from the same start, in which these clients join the cohorts."""
+        raise NotImplementedError
+
+
+class Subject(Protocol):
+    @property
+    def description(self) -> Description: ...
+
+    def train(self, workspace: Workspace) -> TrainingRun:
+        """Train into `workspace.folder`, or resume from there."""

@@ -1,0 +1,90 @@
+"""What the runner lends to subjects and methods: a folder, a device, workers, and a way to show progress."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsemi.core.rng import Rng
+
+Arrays = dict[str, NDArray[np.generic]]
+Advance = Callable[[float], None]
+
+# Long enough that saving and shipping a block cost little, short enough to lose little and to balance workers.
+_BLOCK_SECONDS = 0.25
+_LARGEST_BLOCK = 2**15
+# The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
+_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
+_KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
+_LARGEST_BATCH = 2**20
+
+
+class Experiment(Protocol):
+    """Numbered trials or pairs. It is pickled for Ray's actors, with its tensors moved to their devices."""
+
+    def batch_size(self, device_type: str) -> int:
+        """How many share a random stream: a power of two that depends on the scenario alone."""
+
+    def run(self, first: int, count: int, rng: Rng) -> dict[str, Tensor]:
+        """Tensors with an entry for each of the numbers from `first` on."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """An experiment whose results are saved in blocks, so that it can be resumed and extended."""
+
+    folder: str
+    purpose: str
+    """With `folder`, it names the files and the random streams. No two jobs of an audit share both."""
+    experiment: Callable[[], Experiment]
+    """Called only if something is left to run."""
+    block_size: int
+    threadsafe: bool
+
+
+class Workspace(Protocol):
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def trained(self) -> dict[str, Path]:
+        """The run folders of this command that hold a finished training run, by a hash of all that it depends on."""
+
+    def say(self, message: str) -> None: ...
+
+    def stage(self, title: str, total: float | None = None, trials: bool = False) -> AbstractContextManager[Advance]:
+        """With `trials`, its time counts as that of trials."""
+
+    def chosen_once(self, name: str, choose: Callable[[], Any]) -> Any:
+        """A JSON value that is chosen on first use and then stands, so that resuming cannot change it."""
+
+    def complete(self, job: Job, count: int, title: str, ahead: int = 0) -> Arrays:
+        """The job's first `count` results. `ahead` is the number of such that the audit will need after them."""
+
+
+def batch_size_for(values: int, device_type: str, tensors: int = 1) -> int:
+    """For trials that each keep `tensors` tensors of this many values."""
+    return _power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / tensors) / values, _LARGEST_BATCH)
+
+
+def block_size_for(seconds_per_trial: float) -> int:
+    """From an estimate that depends on the scenario alone: a timing would change the random streams."""
+    return _power_of_two(_BLOCK_SECONDS / seconds_per_trial, _LARGEST_BLOCK)
+
+
+def _power_of_two(value: float, most: int) -> int:
+    """The largest power of two that is at most `value` and `most`, or else 1."""
+    return 2 ** max(math.floor(math.log2(min(max(value, 1), most))), 0)
