@@ -27,10 +27,13 @@ def seeded_globals(seed: int, purpose: str) -> Iterator[None]:
 
     number = int(stream(seed, purpose).generate_state(1)[0])
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    with torch.random.fork_rng(gpus, device_type="cuda"):
         random.seed(number)
         np.random.seed(number)
         torch.default_generator.manual_seed(number)
+        if gpus:
+            torch.cuda.manual_seed_all(number)
         try:
             yield
         finally:

@@ -12,6 +12,36 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        help="where the tests marked `cuda` run. Without this option they are skipped if there is no GPU",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not _has_gpu():
+        raise pytest.UsageError("torch finds no CUDA device here, so the CUDA path cannot be tested.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not item.config.getoption("device") and not _has_gpu():
+        pytest.skip("needs CUDA")
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@pytest.fixture
+def device(request):
+    """For the tests marked `cuda`."""
+    return request.config.getoption("device") or "cuda"
+
+
 @pytest.fixture
 def audit(tmp_path, monkeypatch):
     """Runs a small audit of digits in this process, without drawing its report."""

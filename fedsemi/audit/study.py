@@ -17,6 +17,7 @@ from fedsemi.data.split import Split
 from fedsemi.federation.batches import Shards
 from fedsemi.federation.honest import train_many
 from fedsemi.federation.local import everyone
+from fedsemi.federation.precision import check_step_is_seen
 from fedsemi.federation.system import State, System
 from fedsemi.federation.updates import norms_of
 from fedsemi.seeds import numpy_rng
@@ -97,8 +98,16 @@ class Study:
             table, largest = self.units(round_, self._mocks, everyone(self._mocks))
             mean = table.mean(0, keepdim=True)
             law = RoundLaw.of(self.system, state.mechanism)
+            self._check_precision(state, law)
             self._references[state.round] = Reference(mean, table.sub_(mean), largest, law)
         return self._references[state.round]
+
+    def _check_precision(self, state: State, law: RoundLaw) -> None:
+        system = self.system
+        if self.scenario.privacy.mechanism != "none":
+            variance = law.noise + float(system.mechanism.clip_norm(state.mechanism)) ** 2 / system.model.size
+            mean = system.rng("precision").normal(1, system.model.size).mul_(variance**0.5 / law.gain)
+            check_step_is_seen(system.optimiser, state.optimiser, state.parameters, mean)
 
     def canary_unit(self, canary: Canary, round_: int) -> Tensor:
         state = self.seen_before(round_)

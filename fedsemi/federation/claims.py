@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from fedsemi.data.dataset import Rows
 from fedsemi.federation.mechanisms.base import Covers, Mechanism
+from fedsemi.federation.precision import check_ranges
 from fedsemi.scenario.catalog import MECHANISMS, load_named
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.accounting import Exposure, Guarantee, noise_for, worst
 
 
 def build_mechanism(scenario: Scenario, client_rows: Rows) -> Mechanism:
+    check_ranges(scenario)
     privacy = scenario.privacy
     kind: type[Mechanism] = load_named("federation.mechanisms", MECHANISMS[privacy.mechanism])
     noiseless = kind(scenario, client_rows, 0.0)

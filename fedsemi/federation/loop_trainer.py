@@ -116,5 +116,5 @@ class LoopTrainer:
                 seed = rng.seed() if rng else 0
                 torch.default_generator.manual_seed(seed)
                 if cuda:
-                    torch.cuda.manual_seed_all(seed)
+                    torch.cuda.manual_seed(seed)
             yield

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from fedsemi.errors import InputError
 from fedsemi.federation.cnn import Cnn
+from fedsemi.federation.own_loss import OwnLoss
 from fedsemi.scenario.inputs import Model as ModelSettings
 from fedsemi.seeds import numpy_rng
 
@@ -54,6 +55,11 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.shapes}{state_fingerprint(self.module)}{self.code}".encode()).hexdigest()
+
+    def on(self, device: torch.device) -> "Model":
+        """The module moves in place."""
+        self.module.to(device)
+        return replace(self, loss=self.loss.on(device)) if isinstance(self.loss, OwnLoss) else self
 
     def parameters_of(self, module: nn.Module) -> Tensor:
         return self.flat(dict(module.named_parameters())).detach()

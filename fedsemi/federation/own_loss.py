@@ -1,13 +1,14 @@
 """A user's loss function, brought to the form that training and the attacks need."""
 
+import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsemi.errors import InputError
 from fedsemi.usercode import load_object, users_traceback
@@ -27,6 +28,12 @@ class OwnLoss:
             return self.raw(outputs, labels).reshape(-1).to(outputs.dtype)
         rows = zip(outputs.split(1), labels.split(1), strict=True)
         return torch.stack([self.raw(*row).reshape(()) for row in rows]).to(outputs.dtype)
+
+    def on(self, device: torch.device) -> "OwnLoss":
+        """A module may hold class weights. It is copied, since the user's own is tried on the CPU in every audit."""
+        if not isinstance(self.function, nn.Module):
+            return self
+        return replace(self, function=copy.deepcopy(self.function).to(device))
 
     def raw(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """What the function itself returns. Its mean is the batch's loss, class weights included."""

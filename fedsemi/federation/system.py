@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsemi.data.split import Split
 from fedsemi.federation.batches import Shards
+from fedsemi.federation.kernels import use_repeatable_kernels
 from fedsemi.federation.local import LocalTraining, Schedule, fastest_trainer
 from fedsemi.federation.mechanisms.base import Mechanism, Sums
 from fedsemi.federation.models import Model
@@ -40,7 +41,9 @@ class System:
     def of(cls, mechanism: Mechanism, model: Model, split: Split, device: torch.device) -> "System":
         scenario = mechanism.scenario
         table = Shards.single(*(torch.as_tensor(array, device=device) for array in (split.features, split.labels)))
-        model.module.to(device)
+        model = model.on(device)
+        # Again, since a user's module may have changed them as it was imported.
+        use_repeatable_kernels()
         schedule = Schedule.of(scenario.training)
         local = LocalTraining(fastest_trainer(model), schedule, scenario.training.learning_rate, mechanism.step_privacy)
         optimiser = OPTIMISERS[scenario.server.optimizer](scenario.server)

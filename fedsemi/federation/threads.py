@@ -12,6 +12,8 @@ from typing import TypeVar
 
 import torch
 
+from fedsemi.federation.kernels import kernels_restored, use_repeatable_kernels
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -21,6 +23,7 @@ MOST_THREADS = 4
 
 def work_on_one_thread() -> None:
     torch.set_num_threads(1)
+    use_repeatable_kernels()
     # Once glibc has freed a block this large, it keeps smaller ones for reuse instead of mapping new pages for each.
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
@@ -29,11 +32,12 @@ def work_on_one_thread() -> None:
 def one_thread_per_task() -> Iterator[int]:
     """Yields the number of cores that torch would have used."""
     cores = torch.get_num_threads()
-    work_on_one_thread()
-    try:
-        yield cores
-    finally:
-        torch.set_num_threads(cores)
+    with kernels_restored():
+        work_on_one_thread()
+        try:
+            yield cores
+        finally:
+            torch.set_num_threads(cores)
 
 
 def in_threads(task: Callable[[Item], Outcome], items: Iterable[Item], threads: int) -> Iterator[Outcome]:

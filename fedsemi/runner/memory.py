@@ -3,6 +3,7 @@
 import math
 
 import psutil
+import torch
 
 from fedsemi.audit.study import reference_size
 from fedsemi.errors import InputError
@@ -10,10 +11,12 @@ from fedsemi.federation.honest import BANK_VALUES
 from fedsemi.scenario.schema import Scenario
 
 _LIBRARIES = 600 * 2**20
+# CUDA's context and workspaces, and a batch of trials.
+_ON_A_CARD = 2 * 2**30
 
 
 def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
-    """An estimate of one process's peak, in bytes. An audit that cannot fit this machine is refused."""
+    """An estimate of one process's peak, in bytes. An audit that cannot fit this machine or its GPU is refused."""
     audit, training = scenario.audit, scenario.training
     vector, cohort = 4 * parameters, training.clients_per_round
     every_round = scenario.weighs_every_round
@@ -42,11 +45,22 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
         "audit.canaries": vector * 4 * canaries if audit.game == "one-run" else 0,
         "audit.trials": 48 * audit.trials * len(audit.attacks),
     }
-    total, available = _LIBRARIES + sum(needs.values()), psutil.virtual_memory().total
+    host = psutil.virtual_memory().total
+    if scenario.compute.device == "cpu" or not torch.cuda.is_available():
+        return _fitted(needs, _LIBRARIES, host, "this machine", parameters)
+    # Scores go to the host, which also keeps the data. All else is on the card.
+    scores = {"audit.trials": needs.pop("audit.trials")}
+    _fitted(scores | {"the data": data_bytes}, _LIBRARIES, host, "this machine", parameters)
+    card = torch.cuda.get_device_properties(None).total_memory
+    return _fitted(needs, _ON_A_CARD, card, "the GPU (compute.device)", parameters)
+
+
+def _fitted(needs: dict[str, int], overhead: int, available: int, where: str, parameters: int) -> int:
+    total = overhead + sum(needs.values())
     if total > available:
         largest = max(needs, key=needs.__getitem__)
         raise InputError(
-            f"This audit needs about {total / 2**30:,.0f} GiB of memory, and this machine has "
+            f"This audit needs about {total / 2**30:,.0f} GiB of memory, and {where} has "
             f"{available / 2**30:,.0f}. With {parameters:,} trained parameters, most goes to {largest}: "
             "lower it, or train fewer parameters."
         )

@@ -1,21 +1,26 @@
 """What a mechanism claims: composed Gaussian releases, with or without Poisson sampling."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from fedsemi.errors import InputError
-from fedsemi.stats.curves import Curve, Gaussian, Profile
+from fedsemi.stats.curves import Curve, Gaussian, Line, Profile
 
 _FINE_GRID = 1e-4
 _CURVE_POINTS = 200
 # Any grid errs on the safe side, and the curve of a coarser one is the same to four digits.
 _CURVE_COARSENESS = 10.0
+# Less noise than this is lost when it is added to a sum in single precision.
+_LEAST_NOISE = 1e-9
+# Losses that spread wider overflow the accountant's grid. There is then so little noise that it hides next to nothing.
+_WIDEST_SPREAD = 1e6
 
 
 @dataclass(frozen=True)
@@ -30,22 +35,49 @@ class Exposure:
     @property
     def unsampled(self) -> Gaussian:
         """Exact at rate 1, and a weaker guarantee than the true one below it."""
+        if self.noise_multiplier < _LEAST_NOISE:
+            raise InputError(
+                f"privacy.noise_multiplier: {self.noise_multiplier:g} is lost in rounding. "
+                f"Use at least {_LEAST_NOISE:g}, or 0 for no noise."
+            )
         return Gaussian((2 if self.replace else 1) * math.sqrt(self.count) / self.noise_multiplier)
 
     def epsilon(self, delta: float, coarseness: float = 1.0) -> float:
         ceiling = self.unsampled.epsilon(delta)
         if self.rate >= 1:
             return ceiling
+        if self._spread > _WIDEST_SPREAD:
+            return min(self._bare_epsilon(delta), ceiling)
         return min(_sampled_epsilon(self, delta, coarseness), ceiling)
 
     def curve(self) -> Curve:
         if self.rate >= 1:
             return self.unsampled
+        if self._spread > _WIDEST_SPREAD:
+            return Line(0.0, self._chance_of_more_than(0))
         reach = min(max(self.epsilon(1e-10, _CURVE_COARSENESS), 1e-3), 60.0)
         epsilons = np.linspace(0, reach, _CURVE_POINTS)
         # The accountant returns the worse of adding and removing, so the curve holds in both tails.
         deltas = _loss_distribution(self, _CURVE_COARSENESS).get_delta_for_epsilon(epsilons)
         return Profile.of(epsilons, np.clip(deltas, 0, 1))
+
+    @property
+    def _mu(self) -> float:
+        """Of one release."""
+        return self.unsampled.mu / math.sqrt(self.count)
+
+    @property
+    def _spread(self) -> float:
+        """Losses grow as 1/z², and with the number of releases."""
+        return self._mu * (self._mu / 2 + 10) * math.sqrt(max(self.count * self.rate, 1.0))
+
+    def _bare_epsilon(self, delta: float) -> float:
+        """The unit is in at most `most` releases but for a chance that comes out of δ; those count unsampled."""
+        most = bisect_left(range(self.count), True, key=lambda count: self._chance_of_more_than(count) < delta)
+        return replace(self, count=most).unsampled.epsilon(delta - self._chance_of_more_than(most))
+
+    def _chance_of_more_than(self, releases: int) -> float:
+        return float(special.betainc(releases + 1, self.count - releases, self.rate)) if releases < self.count else 0.0
 
 
 @dataclass(frozen=True)
@@ -108,9 +140,8 @@ def _loss_distribution(exposure: Exposure, coarseness: float) -> Any:
     from dp_accounting import NeighboringRelation
     from dp_accounting.pld import privacy_loss_distribution
 
-    # Losses grow as 1/z², and with the number of releases; a grid that does not grow too fills the memory.
-    mu = exposure.unsampled.mu / math.sqrt(exposure.count)
-    spread = mu * (mu / 2 + 10) * math.sqrt(max(exposure.count * exposure.rate, 1.0))
+    # A grid that does not grow with the losses fills the memory.
+    mu, spread = exposure._mu, exposure._spread
     finest = _FINE_GRID * max(1.0, spread / 40) * min(1.0, max(mu * 5, 0.01))
     # A hundredth of one release's deviation moves ε in its fifth digit, and the accountant is slow on finer grids.
     deviation = exposure.rate * mu

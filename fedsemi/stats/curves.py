@@ -12,6 +12,9 @@ from scipy import optimize, special
 
 from fedsemi.stats import Floats
 
+# From here the second term of δ moves ε by under a part in 10⁷, and a root finder would meet only rounding.
+_LARGE_MU = 1e4
+
 
 class Curve(Protocol):
     def power(self, fpr: Floats) -> Floats:
@@ -50,6 +53,8 @@ class Gaussian:
     def epsilon(self, delta: float) -> float:
         """The smallest ε with Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) ≤ δ."""
         mu = self.mu
+        if mu > _LARGE_MU and delta > 0:
+            return mu * (mu / 2 - float(special.ndtri(delta)))
 
         def excess(epsilon: float) -> float:
             second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)

@@ -1,14 +1,18 @@
-"""The CUDA path, as far as a machine without a GPU can test it."""
+"""The CUDA path: as far as a CPU can test it, and on a GPU under the `cuda` marker. Needs neither Ray nor Flower."""
+
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from small import TINY
+from small import SMALL, TINY, small_subject
 
+import fedsemi
 from fedsemi import InputError
-from fedsemi.runner.ray_pool import placement
+from fedsemi.federation.system import System
 from fedsemi.scenario.catalog import ATTACKS
-from fedsemi.scenario.schema import Compute
+from fedsemi.seeds import seeded_globals
 
 FEW = {"audit.trials": 8, "audit.reference_size": 20, "training.rounds": 2, "training.clients_per_round": 2}
 PATHS = {
@@ -21,6 +25,77 @@ PATHS = {
     "one-run": {"audit.game": "one-run", "audit.canaries": 40},
     "mean": {"audit.game": "mean"},
 }
+CODE = """
+import torch
+from torch import nn
+
+SEEN = set()
+weighted = nn.CrossEntropyLoss(torch.linspace(1, 2, 10))
+
+class Rows(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.head = layer, nn.Linear(8, 10)
+
+    def forward(self, images):
+        SEEN.add((images.requires_grad, torch.backends.cudnn.enabled))
+        result = self.layer(images.reshape(-1, 8, 8))
+        return self.head((result[0] if isinstance(result, tuple) else result).mean(1))
+
+def attention():
+    return Rows(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+
+def recurrent():
+    return Rows(nn.LSTM(8, 8, batch_first=True))
+
+def dropout():
+    return nn.Sequential(nn.Flatten(), nn.Dropout(0.5), nn.Linear(64, 10))
+
+def convolution():
+    layers = nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 4, 3), nn.Tanh()
+    return nn.Sequential(nn.Flatten(), *layers, nn.Flatten(), nn.Linear(144, 10))
+"""
+OWN = {
+    "attention": {"model.kind": "device_nets:attention", "canary.kind": "crafted"},
+    "recurrent": {"model.kind": "device_nets:recurrent", "canary.kind": "crafted"},
+    "dropout": {"model.kind": "device_nets:dropout", "canary.kind": "natural", "audit.game": "full"},
+    "convolution": {"model.kind": "device_nets:convolution", "privacy.mechanism": "dp-sgd"},
+    "loss": {"model.loss": "device_nets:weighted", "canary.kind": "outlier"},
+}
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """Settings under which the models above are found."""
+    (tmp_path / "device_nets.py").write_text(CODE)
+    monkeypatch.setattr("fedsemi.audit.canaries.crafted._ITERATIONS", 3)
+    return FEW | {"base": str(tmp_path)}
+
+
+@pytest.fixture
+def pretended_gpu(monkeypatch):
+    """torch reports one card of 3 GiB, and its generator's state is a number."""
+    card = SimpleNamespace(total_memory=3 * 2**30, state=-1)
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "get_device_properties": lambda device: card,
+        "get_rng_state": lambda device: card.state,
+        "set_rng_state": lambda state, device: setattr(card, "state", state),
+        "manual_seed_all": lambda seed: setattr(card, "state", seed),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return card
+
+
+def kernel_settings():
+    backends = torch.backends
+    return {
+        "tf32": (backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32),
+        "search": backends.cudnn.benchmark,
+        "repeatable": (backends.cudnn.deterministic, torch.are_deterministic_algorithms_enabled()),
+        "fused attention": backends.cuda.mem_efficient_sdp_enabled(),
+    }
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -37,25 +112,46 @@ def test_no_tensor_is_made_on_the_default_device(audit, path):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(
-    ("settings", "resources", "expected"),
-    [
-        ({}, {"CPU": 8}, (8, 0)),
-        ({}, {"CPU": 8, "GPU": 2}, (2, 1)),
-        ({"device": "cpu"}, {"CPU": 8, "GPU": 2}, (8, 0)),
-        ({"workers": 5}, {"CPU": 8, "GPU": 2}, (5, 0.3333)),
-        ({"gpus_per_worker": 0.3}, {"CPU": 8, "GPU": 2}, (6, 0.3)),
-        ({"gpus_per_worker": 0.1}, {"CPU": 8, "GPU": 2}, (8, 0.1)),
-    ],
-)
-def test_placement(settings, resources, expected):
-    assert placement(Compute(**settings), resources) == expected
+def test_crafted_works_through_attention(audit, own):
+    assert np.isfinite(audit(own | OWN["attention"]).scores()).all()
 
 
-@pytest.mark.parametrize("settings", [{"gpus_per_worker": 0.5, "workers": 3}, {"device": "cuda", "workers": 1}])
-def test_a_placement_that_cannot_be_met_is_refused(settings):
-    with pytest.raises(InputError, match="GPU"):
-        placement(Compute(**settings), {"CPU": 8, "GPU": 1 if "gpus_per_worker" in settings else 0})
+def test_crafted_differentiates_recurrent_layers_without_cudnn(audit, own):
+    audit(own | OWN["recurrent"])
+    # Only the crafting asks for the gradient of an input.
+    assert sorted(sys.modules["device_nets"].SEEN) == [(False, True), (True, False)]
+
+
+def test_a_loss_module_follows_the_model_and_the_users_own_stays(own):
+    subject = small_subject(own | OWN["loss"])
+    system = System.of(subject.mechanism, subject.inputs.model, subject.inputs.split, torch.device("meta"))
+    assert system.model.loss.function.weight.is_meta and sys.modules["device_nets"].weighted.weight.is_cpu
+
+
+def test_kernels_are_exact_and_repeatable_during_an_audit_alone(audit, own, tmp_path, monkeypatch, pretended_gpu):
+    hasty = "torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True"
+    (tmp_path / "device_nets.py").write_text(CODE + hasty)
+    before, during, save = kernel_settings(), [], np.savez
+    monkeypatch.setattr(np, "savez", lambda *args, **kw: (during.append(kernel_settings()), save(*args, **kw)))
+    audit(own | OWN["dropout"])
+    assert during[0] == {"tf32": (False, False), "search": False, "repeatable": (True, True), "fused attention": False}
+    assert kernel_settings() == before
+
+
+def test_users_code_finds_the_gpus_generator_seeded_and_leaves_it_unmoved(pretended_gpu):
+    states = []
+    for seed in (0, 0, 1):
+        with seeded_globals(seed, "model"):
+            states.append(pretended_gpu.state)
+    assert states[0] == states[1] != states[2] and pretended_gpu.state == -1
+
+
+def test_an_audit_that_fits_the_machine_but_not_the_card_is_refused(pretended_gpu):
+    settings = {"model.kind": "mlp", "model.hidden": [1000, 1000]}
+    assert fedsemi.check(SMALL, overrides=settings).claim.epsilon > 0
+    pretended_gpu.total_memory = 2**31
+    with pytest.raises(InputError, match="the GPU"):
+        fedsemi.check(SMALL, overrides=settings | {"compute.device": "auto"})
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
@@ -64,14 +160,27 @@ def test_asking_for_a_missing_gpu_is_an_error(audit):
         audit({"compute.device": "cuda"})
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("path", PATHS)
-def test_cuda_runs_every_path(audit, path):
-    result = audit(FEW | PATHS[path] | {"compute.device": "cuda"})
-    assert np.isfinite(np.concatenate(result.scores())).all()
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", PATHS | OWN)
+def test_cuda_runs_every_path_and_repeats_it(audit, own, device, path):
+    settings = own | (PATHS | OWN)[path] | {"compute.device": device}
+    first = np.concatenate(audit(settings).scores())
+    torch.manual_seed(1)
+    assert np.isfinite(first).all()
+    np.testing.assert_array_equal(np.concatenate(audit(settings).scores()), first)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_agrees_with_the_cpu(audit):
-    cpu, cuda = (audit(TINY | {"audit.trials": 100_000, "compute.device": device}) for device in ("cpu", "cuda"))
+@pytest.mark.cuda
+def test_cuda_agrees_with_the_cpu(audit, device):
+    cpu, cuda = (audit(TINY | {"audit.trials": 100_000, "compute.device": one}) for one in ("cpu", device))
     assert cuda.verdict == "not-refuted" and cuda.rows[0].auc == pytest.approx(cpu.rows[0].auc, abs=0.006)
+
+
+@pytest.mark.cuda
+def test_cuda_draws_of_users_code_repeat(device):
+    draws = []
+    for outside in (1, 2):
+        torch.manual_seed(outside)
+        with seeded_globals(0, "model"):
+            draws.append(torch.nn.functional.dropout(torch.ones(100, device=device)))
+    assert torch.equal(*draws)

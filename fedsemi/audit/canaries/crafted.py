@@ -14,6 +14,8 @@ from fedsemi.audit.insertion import Insertion
 from fedsemi.audit.study import Study
 from fedsemi.errors import InputError
 from fedsemi.federation.batches import Shards
+from fedsemi.federation.kernels import twice_differentiable
+from fedsemi.seeds import seeded_globals
 
 _ITERATIONS = 120
 _STEP = 0.05
@@ -39,7 +41,10 @@ def choose(study: Study, insertion: Insertion) -> Canary:
     for start in starts:
         labels = _surprising_label(study, rounds[0], start, label)
         for round_ in rounds:
-            start = _optimise(study, round_, start, labels, rows, low, high, _ITERATIONS // len(rounds))
+            # The reference is trained outside the block, on the usual kernels, as for any other canary.
+            study.reference(round_)
+            with twice_differentiable(), seeded_globals(study.scenario.seed, "crafted"):
+                start = _optimise(study, round_, start, labels, rows, low, high, _ITERATIONS // len(rounds))
         contenders.append(Canary.of_data(Shards(start, labels, copies, copies.new_tensor([0, rows]))))
     return max(
         contenders,

@@ -23,6 +23,7 @@ from fedsemi.federation.evaluation import Quality, evaluate
 from fedsemi.federation.honest import BANK_VALUES, Bank, FreshTraining, HonestClients
 from fedsemi.federation.local import everyone
 from fedsemi.federation.mechanisms.record import RecordLevel
+from fedsemi.federation.precision import check_not_drowned
 from fedsemi.federation.rng import Rng
 from fedsemi.federation.sampling import Cohort
 from fedsemi.federation.stack_trainer import StackTrainer
@@ -104,8 +105,11 @@ class FederatedGame:
         return not self.study.system.model.stochastic
 
     def quality(self, round_: int) -> Quality:
-        study = self.study
-        return evaluate(study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}")
+        study, noise = self.study, self.study.system.mechanism.noise_multiplier
+        found = evaluate(study.system, study.state_after(round_).parameters, study.split.test, f"after round {round_}")
+        if round_ == study.scenario.training.rounds:
+            check_not_drowned(noise, self.quality(0).loss, found.loss)
+        return found
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         distances = {}

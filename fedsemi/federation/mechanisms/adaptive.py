@@ -9,6 +9,7 @@ from fedsemi.errors import InputError
 from fedsemi.federation.mechanisms.base import Release, Sums
 from fedsemi.federation.mechanisms.central import Central
 from fedsemi.federation.optimisers import Memory
+from fedsemi.federation.precision import check_adapted_norm
 from fedsemi.federation.rng import Rng
 from fedsemi.federation.updates import Updates
 
@@ -49,6 +50,7 @@ class Adaptive(Central):
         count = sums.tally[:, None] + self.count_noise * rng.normal(len(sums.tally), 1)
         excess = count / self.divisor + 0.5 - privacy.target_quantile
         moved = clip_norm * torch.exp(-privacy.clip_learning_rate * excess)
+        check_adapted_norm(moved)
         return Release(sums.vector.div_(self.divisor), {"clip_norm": moved})
 
     def noise_variance(self, memory: Memory) -> float:

@@ -1,0 +1,69 @@
+"""Settings that single precision cannot carry. They are refused, since the audit would measure its own rounding."""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from fedsemi.errors import AuditError, InputError
+from fedsemi.federation.optimisers import FedAvg, Memory
+from fedsemi.scenario.schema import Scenario
+
+# Clipping squares these, summed over the coordinates. A norm that underflowed would escape it, and look like a leak.
+_NORMS = (1e-12, 1e12)
+_FLOAT32 = (1e-38, 3e38)
+_RANGES = {
+    "privacy.clip_norm": _NORMS,
+    "privacy.count_noise": _NORMS,
+    "privacy.clip_learning_rate": _NORMS,
+    "server.adaptivity": _NORMS,
+    "server.learning_rate": _FLOAT32,
+    "training.learning_rate": _FLOAT32,
+}
+# Rounding of this share of a step adds a quarter to the noise's variance. Beyond it the attack soon sees nothing.
+_MOST_ROUNDED = 0.5
+# Under this much noise a cohort's updates hardly count in a step, so the noise is what wrecks a model.
+_DROWNING_NOISE = 100
+# A loss that has grown this much belongs to no model worth auditing.
+_DROWNED_LOSS = 1e4
+
+
+def check_ranges(scenario: Scenario) -> None:
+    settings = scenario.settings()
+    for key, (least, most) in _RANGES.items():
+        if key in settings and not least <= settings[key] <= most:
+            raise InputError(
+                f"{key}: {settings[key]:g} is too {'small' if settings[key] < least else 'large'} for training in "
+                f"single precision. Use a value from {least:g} to {most:g}."
+            )
+
+
+def check_adapted_norm(clip_norm: Tensor) -> None:
+    if not ((clip_norm >= _NORMS[0]) & (clip_norm <= _NORMS[1])).all():
+        raise AuditError(
+            f"The adaptive clip norm left the range from {_NORMS[0]:g} to {_NORMS[1]:g}, which single precision can "
+            "carry. Lower privacy.clip_learning_rate, or the noise on the count (privacy.count_noise, which follows "
+            "privacy.noise_multiplier)."
+        )
+
+
+def check_step_is_seen(optimiser: FedAvg, memory: Memory, parameters: Tensor, mean: Tensor) -> None:
+    """`mean` is what the noise and one client add to the server's mean update. It has to show in the model."""
+    moved, unmoved = (optimiser.direction(part, memory)[0] for part in (mean.clone(), torch.zeros_like(mean)))
+    step = (moved - unmoved) * optimiser.settings.learning_rate
+    size, rounded = (vector_norm(part.double()) for part in (step, (parameters + step) - parameters - step))
+    if rounded >= _MOST_ROUNDED * size:
+        raise AuditError(
+            f"The noise and one client move each weight by about {float(size) / step.numel() ** 0.5:.1g}, which is "
+            f"lost in rounding beside weights of up to {float(parameters.abs().max()):.2g}, so the audit could see "
+            "nothing. Unless training diverged, raise privacy.clip_norm or server.learning_rate"
+            f"{', or lower server.adaptivity' if len(memory) > 1 else ''}; under dp-sgd, training.learning_rate too."
+        )
+
+
+def check_not_drowned(noise_multiplier: float, first_loss: float, loss: float) -> None:
+    if noise_multiplier >= _DROWNING_NOISE and not loss <= _DROWNED_LOSS * max(first_loss, 0.1):
+        raise AuditError(
+            f"Training diverged under noise of {noise_multiplier:g} times the clip norm: the test loss rose from "
+            f"{first_loss:.3g} to {loss:.3g}. Lower privacy.noise_multiplier, or raise privacy.target_epsilon. "
+            "privacy.clip_norm and server.learning_rate scale the noise too."
+        )
