@@ -9,6 +9,7 @@ from fedsemi.errors import InputError
 from fedsemi.simulator.mechanisms.base import Release, Sums
 from fedsemi.simulator.mechanisms.central import Central
 from fedsemi.simulator.optimisers import Memory
+from fedsemi.simulator.precision import check_adapted_norm
 from fedsemi.core.rng import Rng
 from fedsemi.core.updates import Updates
 
@@ -49,6 +50,7 @@ class Adaptive(Central):
         count = sums.tally[:, None] + self.count_noise * rng.normal(len(sums.tally), 1)
         excess = count / self.divisor + 0.5 - privacy.target_quantile
         moved = clip_norm * torch.exp(-privacy.clip_learning_rate * excess)
+        check_adapted_norm(moved)
         return Release(sums.vector.div_(self.divisor), {"clip_norm": moved})
 
     def noise_variance(self, memory: Memory) -> float:
