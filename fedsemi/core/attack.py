@@ -47,6 +47,8 @@ class Attack(Part):
     """A plug-in's. Those of the built-in attacks stand in the catalog, where reading them needs no torch."""
     names_round: ClassVar[bool] = False
     """Whether its highest score among the rounds is a guess at τ."""
+    prepared_like: "ClassVar[type[Attack] | None]" = None
+    """An attack whose `prepare` gives the same, so that the two share that work. Subclasses do not inherit it."""
 
     def scorer(self, observer: Observer, round_: int) -> Scorer:
         """From releases to one score for each trial, if the canary may be in this round."""

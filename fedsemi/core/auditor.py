@@ -9,13 +9,15 @@ from torch import Tensor
 from fedsemi.core.insertion import released_rounds
 from fedsemi.core.mechanism import Window
 from fedsemi.core.reference import Reference
-from fedsemi.core.releases import Releases
+from fedsemi.core.releases import Releases, step_of
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
 from fedsemi.errors import InputError
 
 # By step, the noisy sum that the observer recovers.
 StepSums = dict[int, Tensor]
+# After so many rounds, the usual momentum of 0.9 has let out two thirds of what it took in.
+_HIDDEN_STATE_HORIZON = 10
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,25 @@ class Auditor:
 
     def windows(self, round_: int) -> list[Window]:
         return [Window(round_)]
+
+    def last_round(self, round_: int, horizon: int | None) -> int:
+        """The last that a replay of this round plays: by default, the last that tells anything about it."""
+        if horizon is not None:
+            return round_ + horizon - 1
+        last = max(window.rounds[-1] for window in self.windows(round_))
+        return max(last, round_ + self.hides_state * (_HIDDEN_STATE_HORIZON - 1))
+
+    def seen_windows(self, released: Sequence[int], round_: int) -> list[tuple[Window, dict[int, float]]]:
+        """The windows of this round that these releases show, each with the weight of each step in it."""
+        step = step_of(released, round_)
+        if self.release_every > 1:
+            gap = released[step + 1] - released[step]
+            return [(Window(released[step] + 1, (1.0,) * gap, gap), {step: 1.0})]
+        whole = [window for window in self.windows(round_) if window.rounds[-1] <= released[-1]] or [Window(round_)]
+        return [
+            (window, {at - 1 - released[0]: window.weight(at) for at in window.rounds if at > released[0]})
+            for window in whole
+        ]
 
     def dilution(self, weight: float) -> float:
         """See `Mechanism.dilution`."""

@@ -5,7 +5,6 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
 Unit = Literal["client", "record"]
 Covers = Literal["round", "run"]
 # Global models; one client's messages; or each step of one client's optimiser.
@@ -15,10 +14,10 @@ Sees = Literal["models", "messages", "steps"]
 class Curve(Protocol):
     """A trade-off curve that holds with the two worlds swapped too."""
 
-    def power(self, fpr: Floats) -> Floats:
+    def power(self, fpr: NDArray[np.float64]) -> NDArray[np.float64]:
         """The highest true-positive rate that the claim allows."""
 
-    def size(self, tpr: Floats) -> Floats:
+    def size(self, tpr: NDArray[np.float64]) -> NDArray[np.float64]:
         """The inverse: the lowest false-positive rate at which the claim allows this power."""
 
 

@@ -94,6 +94,11 @@ class GaussianPair:
     present: float
     noise: float = 0.0
 
+    @classmethod
+    def of_replacement(cls, covariance: Spectrum, draws: float) -> "GaussianPair":
+        """For the centred sum of `draws` draws, in the present world with the target in place of one."""
+        return cls(covariance, absent=draws, present=draws - 1)
+
     def solve(self, vectors: Tensor) -> Tensor:
         """Multiply by the inverse of the present world's covariance."""
         along, elsewhere = self._variances(self.present)

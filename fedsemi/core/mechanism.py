@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # What is carried from round to round. Each tensor has a leading dimension of one, or of the trials.
 Memory = dict[str, "Tensor"]
+# Clipping squares a norm in single precision. One that underflowed would escape it, and look like a leak.
+NORM_RANGE = (1e-12, 1e12)
 
 
 @dataclass(frozen=True)

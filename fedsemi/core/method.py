@@ -41,6 +41,8 @@ class Evidence:
     """Further fields of its row."""
     training: dict[str, Any] = field(default_factory=dict)
     """Fields of the result's `training`."""
+    result: dict[str, Any] = field(default_factory=dict)
+    """Fields of the result itself."""
     findings: Sequence[Finding] = ()
 
 

@@ -1,7 +1,7 @@
 """What an observer sees of a batch of trials."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -30,3 +30,12 @@ class Releases:
 def step_of(released: Sequence[int], round_: int) -> int:
     """The step, from one release to the next, that holds this round."""
     return bisect_left(released, round_) - 1
+
+
+def weighted_sum(sums: Mapping[int, Tensor], weights: Mapping[int, float]) -> Tensor:
+    """Of some steps' sums. It may be one of them, and not a copy."""
+    (first, weight), *others = weights.items()
+    total = sums[first] if weight == 1 else sums[first] * weight
+    for step, weight in others:
+        total = total.add(sums[step], alpha=weight)
+    return total

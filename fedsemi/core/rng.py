@@ -1,60 +1,47 @@
 """Named random streams on a torch device."""
 
-import math
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsemi.seeds import key_of, stream
-
-if TYPE_CHECKING:
-    from fedsemi.simulator.normals import Normals
+from fedsemi.seeds import stream
 
 # Where the Mersenne Twister's words lie in a CPU generator's state, counted in 64-bit fields.
 _TWISTER = slice(3, 3 + 624)
 _SEEDED_STATE = torch.Generator().manual_seed(0).get_state().numpy()
-# For fewer values, the one call of torch.randn is the faster way.
-_MANY_NORMALS = 2**13
-_CACHED_NORMALS = 2**18
+# So many values stay in a CPU's cache between being drawn and being added.
+_CACHED_NORMALS = 2**17
 
 
 class Rng:
     """The stream with this name. Equal names give equal draws on the same kind of device."""
 
     def __init__(self, device: torch.device, seed: int, *name: str | int) -> None:
-        self.device, self._name = device, (seed, *name)
-        self.generator = torch.Generator(device)
-        entropy = stream(seed, *name)
-        if device.type == "cpu":
-            # manual_seed keeps 32 bits, so among 10^5 streams two would share all their noise.
-            state = _SEEDED_STATE.copy()
-            state.view(np.uint64)[_TWISTER] = np.random.PCG64(entropy).random_raw(624) >> np.uint64(32)
-            self.generator.set_state(torch.from_numpy(state))
-        else:
-            self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+        self.device, self._seed, self._name = device, seed, name
 
-    def normal(self, *shape: int) -> Tensor:
-        count = math.prod(shape)
-        if count < _MANY_NORMALS or self.device.type != "cpu":
-            return torch.randn(shape, generator=self.generator, device=self.device, dtype=torch.float32)
-        values = torch.empty(count + count % 2, device=self.device, dtype=torch.float32)
-        self._normals.fill(values.numpy())
-        return values[:count].view(shape)
-
-    def add_normal(self, values: Tensor, deviation: float) -> None:
-        """In place. On a CPU, each piece of the noise is added while it is still in the cache."""
-        for piece in values.view(-1).split(_CACHED_NORMALS if values.is_cpu else max(values.numel(), 1)):
-            piece.add_(self.normal(len(piece)), alpha=deviation)
+    def child(self, *name: str | int) -> "Rng":
+        """An independent stream, the same however much of this one has been drawn."""
+        return type(self)(self.device, self._seed, *self._name, *name)
 
     @cached_property
-    def _normals(self) -> "Normals":
-        # Not at the top: a GPU needs none of it.
-        from fedsemi.simulator.normals import Normals
+    def generator(self) -> torch.Generator:
+        generator, entropy = torch.Generator(self.device), stream(self._seed, *self._name)
+        if self.device.type != "cpu":
+            return generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+        # manual_seed keeps 32 bits, so among 10^5 streams two would share all their noise.
+        state = _SEEDED_STATE.copy()
+        state.view(np.uint64)[_TWISTER] = np.random.PCG64(entropy).random_raw(624) >> np.uint64(32)
+        return generator.set_state(torch.from_numpy(state))
 
-        return Normals(key_of(*self._name, "normals")[:16])
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=torch.float32)
+
+    def add_normal(self, values: Tensor, deviation: float) -> None:
+        """In place."""
+        for piece in values.view(-1).split(_CACHED_NORMALS if values.is_cpu else max(values.numel(), 1)):
+            piece.add_(self.normal(len(piece)), alpha=deviation)
 
     def uniform(self, *shape: int) -> Tensor:
         """In double precision, so that small probabilities are met and sort keys do not tie."""

@@ -1,8 +1,8 @@
 """What the tables of a scenario have in common."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000
@@ -17,6 +17,7 @@ def _whole(value: Any) -> Any:
 
 
 Whole = Annotated[int, BeforeValidator(_whole)]
+Estimator = Literal["rank", "clopper-pearson", "dkw"]
 Count = Annotated[Whole, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -45,3 +46,12 @@ class Problem(NamedTuple):
     message: str
     # A problem that follows from another key's invalid value is not reported.
     depends_on: tuple[str, ...] = ()
+
+
+def auto_or_whole(least: int, most: int) -> PlainValidator:
+    def validate(value: Any) -> Any:
+        if value != "auto" and not (type(value) is int and least <= value <= most):
+            raise ValueError(f'should be "auto" or a whole number from {least} to {most:,}')
+        return value
+
+    return PlainValidator(validate)

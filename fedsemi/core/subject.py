@@ -116,6 +116,8 @@ class TrainingRun:
     """Whether replays may run side by side in one process."""
     from_start: bool = False
     """Whether each independent trial is a run of its own."""
+    remembers_canary: bool = True
+    """Whether a step may protect better once the canary has been taking part, as under a budget for each client."""
 
     def quality(self, round_: int) -> Quality | None:
         """Of the model after this round."""
@@ -134,10 +136,7 @@ class TrainingRun:
         raise NotImplementedError
 
     def step(self, round_: int, observer: Sees, returning: bool) -> Step:
-        """For aimed pairs. If `returning`, from a state in which the canary has been taking part.
-
-        Equal steps may be equal objects, and then share their pairs.
-        """
+        """For aimed pairs. If `returning`, from a state in which the canary has been taking part."""
         raise NotImplementedError
 
     def participation(self, observer: Sees) -> Participation:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsemi.core.records import Record
 from fedsemi.core.rng import Rng
 
 Arrays = dict[str, NDArray[np.generic]]
@@ -20,6 +21,8 @@ Advance = Callable[[float], None]
 # Long enough that saving and shipping a block cost little, short enough to lose little and to balance workers.
 _BLOCK_SECONDS = 0.25
 _LARGEST_BLOCK = 2**15
+# What drawing, adding and scoring one value of a release costs on a core, and one call of torch.
+SECONDS_PER_VALUE, SECONDS_PER_CALL = 6e-9, 2e-6
 # The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
 _BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
 _KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
@@ -70,6 +73,9 @@ class Workspace(Protocol):
 
     def chosen_once(self, name: str, choose: Callable[[], Any]) -> Any:
         """A JSON value that is chosen on first use and then stands, so that resuming cannot change it."""
+
+    def remembered[Kept: Record](self, folder: str, name: str, kind: type[Kept], make: Callable[[], Kept]) -> Kept:
+        """A record that follows from the scenario, saved beside a job's blocks so that it is made only once."""
 
     def complete(self, job: Job, count: int, title: str, ahead: int = 0) -> Arrays:
         """The job's first `count` results. `ahead` is the number of such that the audit will need after them."""

@@ -11,7 +11,6 @@ from fedsemi.data.encoding import scaled
 from fedsemi.data.split import Split
 from fedsemi.errors import InputError
 from fedsemi.models.backbone import extract, frozen_layers
-from fedsemi.simulator.channels_last import suits_channels_last
 from fedsemi.models.model import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.models.own_layers import settle_state, training_effects
 from fedsemi.models.own_loss import own_loss
@@ -19,12 +18,26 @@ from fedsemi.models.own_model import call_factory, default_loss, takes_tokens, t
 from fedsemi.models.per_example import hooks_agree
 from fedsemi.models.weights import load_weights
 from fedsemi.notes import Note
-from fedsemi.scenario.inputs import located
-from fedsemi.scenario.schema import Scenario
+from fedsemi.recipe.inputs import Data, located
+from fedsemi.models.settings import ModelSettings
+from pathlib import Path
 from fedsemi.seeds import seeded_globals
 from fedsemi.usercode import load_object, source_fingerprint, users_code
 
 _PROBE_ROWS = 5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a model is built from, but the data itself."""
+
+    model: ModelSettings
+    data: Data
+    base: Path
+    seed: int
+    private: bool
+    """Whether the mechanism claims any privacy."""
+    record_level: bool
 
 
 @dataclass(frozen=True)
@@ -42,21 +55,21 @@ class Assembly:
         return sum(tensor.numel() for tensor in tensors if not tensor.requires_grad)
 
 
-def assemble(scenario: Scenario, split: Split) -> Assembly:
-    settings, base = scenario.model, scenario.base_folder
+def assemble(recipe: Recipe, split: Split) -> Assembly:
+    settings, base = recipe.model, recipe.base
     if not settings.code and settings.weights is None:
-        split = _for_built_in(scenario, split)
-        return Assembly(_built_in(scenario, split, split.features.shape[1:]), split)
+        split = _for_built_in(recipe, split)
+        return Assembly(_built_in(recipe, split, split.features.shape[1:]), split)
     # Imports come first, so that what they draw does not move the starting weights.
-    with seeded_globals(scenario.seed, "import"):
+    with seeded_globals(recipe.seed, "import"):
         for key, spec in settings.code.items():
             load_object(spec, base, key)
-    with seeded_globals(scenario.seed, "model"), torch.device("cpu"):
-        return _assemble_own(scenario, split)
+    with seeded_globals(recipe.seed, "model"), torch.device("cpu"):
+        return _assemble_own(recipe, split)
 
 
-def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
-    settings, base = scenario.model, scenario.base_folder
+def _assemble_own(recipe: Recipe, split: Split) -> Assembly:
+    settings, base = recipe.model, recipe.base
     name, own = f"model.kind ({settings.kind})", "model.kind" in settings.code
     classes = None if split.classes is None else len(split.classes)
     frozen: list[nn.Module] = []
@@ -66,19 +79,19 @@ def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
 
     if settings.backbone:
         backbone = built("model.backbone", split.features.shape[1:])
-        split = _for_module(scenario, split, backbone)
+        split = _for_module(recipe, split, backbone)
         features, labels = _probe(split)
         frozen.append(tried(backbone, features, f"model.backbone ({settings.backbone})").requires_grad_(False))
         features = torch.from_numpy(extract(frozen[0], features.numpy(), "model.backbone"))
         shape = tuple(features.shape[1:])
-        module = built("model.kind", shape) if own else _built_in(scenario, split, shape).module
+        module = built("model.kind", shape) if own else _built_in(recipe, split, shape).module
     elif own:
         module = built("model.kind", split.features.shape[1:])
-        split = _for_module(scenario, split, module)
+        split = _for_module(recipe, split, module)
         features, labels = _probe(split)
     else:
-        split = _for_built_in(scenario, split)
-        module = _built_in(scenario, split, split.features.shape[1:]).module
+        split = _for_built_in(recipe, split)
+        module = _built_in(recipe, split, split.features.shape[1:]).module
         features, labels = _probe(split)
 
     # Lazy layers get their shapes in the first pass, so the weights follow it.
@@ -92,7 +105,7 @@ def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
             assert isinstance(module, nn.Sequential)
             frozen.append(module[:count].eval())
             module, features = module[count:], frozen[-1](features)
-        model, notes = _checked(scenario, module, features, labels, classes)
+        model, notes = _checked(recipe, module, features, labels, classes)
     code = "".join(source_fingerprint(spec, base) for spec in settings.code.values())
     if not frozen:
         return Assembly(replace(model, code=code), _noted(split, *notes))
@@ -103,11 +116,11 @@ def _assemble_own(scenario: Scenario, split: Split) -> Assembly:
 
 
 def _checked(
-    scenario: Scenario, module: nn.Module, features: Tensor, labels: Tensor, classes: int | None
+    recipe: Recipe, module: nn.Module, features: Tensor, labels: Tensor, classes: int | None
 ) -> tuple[Model, list[str]]:
-    settings, name = scenario.model, f"model.kind ({scenario.model.kind})"
+    settings, name = recipe.model, f"model.kind ({recipe.model.kind})"
     stochastic, changed = training_effects(module, features)
-    notes = settle_state(module, changed, scenario.privacy.mechanism != "none", scenario.record_level)
+    notes = settle_state(module, changed, recipe.private, recipe.record_level)
     with torch.enable_grad():
         outputs = module.eval()(features.clone())
         if not outputs.requires_grad or outputs.shape[:1] != labels.shape:
@@ -117,19 +130,19 @@ def _checked(
                 f"{'' if outputs.requires_grad else ' with no gradient'}."
             )
         loss = (
-            own_loss(settings.loss, scenario.base_folder, outputs, labels)
+            own_loss(settings.loss, recipe.base, outputs, labels)
             if settings.loss
             else default_loss(outputs, len(labels), classes, name)
         )
-        model = Model(module, loss, stochastic, channels_last=suits_channels_last(module, features))
-        if scenario.record_level and not hooks_agree(model, features, labels):
+        model = Model(module, loss, stochastic)
+        if recipe.record_level and not hooks_agree(model, features, labels):
             model = replace(model, hooks_work=False)
             notes.append("Opacus's hooks do not fit this model, so DP-SGD takes gradients row by row, slowly.")
     return model, notes
 
 
-def _built_in(scenario: Scenario, split: Split, row_shape: tuple[int, ...]) -> Model:
-    return build_model(scenario.model, row_shape, len(split.classes) if split.classes else None, scenario.seed)
+def _built_in(recipe: Recipe, split: Split, row_shape: tuple[int, ...]) -> Model:
+    return build_model(recipe.model, row_shape, len(split.classes) if split.classes else None, recipe.seed)
 
 
 def _probe(split: Split) -> tuple[Tensor, Tensor]:
@@ -140,29 +153,29 @@ def _probe(split: Split) -> tuple[Tensor, Tensor]:
     return torch.tensor(split.features[rows]), torch.tensor(split.labels[rows])
 
 
-def _for_module(scenario: Scenario, split: Split, module: nn.Module) -> Split:
+def _for_module(recipe: Recipe, split: Split, module: nn.Module) -> Split:
     sample = _probe(split)[0]
     if torch.equal(sample, sample.long()) and takes_tokens(module, sample):
         tokens = split.features.astype(np.int64, copy=False)
         if np.array_equal(tokens, split.features):
             return _noted(replace(split, features=tokens), "The features reach the model as integer tokens.")
-    return _real(scenario, split)
+    return _real(recipe, split)
 
 
-def _real(scenario: Scenario, split: Split) -> Split:
+def _real(recipe: Recipe, split: Split) -> Split:
     if split.features.dtype == np.float32:
         return split
     notes: list[Note] = []
-    features = scaled(split.features, split.reference, scenario.data, notes)
+    features = scaled(split.features, split.reference, recipe.data, notes)
     return replace(split, features=features, notes=(*split.notes, *notes))
 
 
-def _for_built_in(scenario: Scenario, split: Split) -> Split:
+def _for_built_in(recipe: Recipe, split: Split) -> Split:
     """`cnn` takes channels × height × width; images also come flat, without a channel, or with it last."""
-    split = _real(scenario, split)
+    split = _real(recipe, split)
     features, shape = split.features, split.features.shape[1:]
     side = math.isqrt(shape[0])
-    if scenario.model.kind != "cnn":
+    if recipe.model.kind != "cnn":
         return split
     if len(shape) == 1 and side**2 == shape[0] and side >= 8:
         features = features.reshape(-1, 1, side, side)

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsemi.errors import InputError
-from fedsemi.simulator.cnn import Cnn
 from fedsemi.models.own_loss import OwnLoss
-from fedsemi.scenario.inputs import Model as ModelSettings
+from fedsemi.models.settings import ModelSettings
 from fedsemi.seeds import numpy_rng
 
 # From outputs and labels to one loss per row.
@@ -39,8 +38,6 @@ class Model:
     """Whether training draws from torch's global generator, as dropout does. Threads cannot share that."""
     hooks_work: bool = True
     """Whether Opacus's hooks give this module's per-example gradients."""
-    channels_last: bool = False
-    """Whether it has convolutions, and computes the same in their faster layout."""
     code: str = ""
     """A hash of the user's code and frozen layers. Empty for a built-in model."""
 
@@ -106,12 +103,31 @@ def build_model(settings: ModelSettings, row_shape: tuple[int, ...], classes: in
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(int(numpy_rng(seed, "model").integers(2**62)))
         if settings.kind == "cnn":
-            module: nn.Module = Cnn.of(row_shape, outputs)
+            module = _cnn(row_shape, outputs)
         else:
             module = _linear_stack(
                 [math.prod(row_shape), *(settings.hidden if settings.kind == "mlp" else []), outputs]
             )
     return Model(module, squared_error if classes is None else cross_entropy)
+
+
+def _cnn(row_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    if len(row_shape) != 3 or min(row_shape[1:]) < 4:
+        raise InputError(
+            f'model.kind: "cnn" needs images of at least 4 × 4, and rows have the shape {row_shape}. Use "mlp".'
+        )
+    channels, height, width = row_shape
+    # Pooling before the ReLU gives the same function for a quarter of the ReLU's work.
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, 3, padding=1),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * (height // 4) * (width // 4), outputs),
+    )
 
 
 def _linear_stack(widths: list[int]) -> nn.Module:

@@ -9,10 +9,10 @@ from pydantic import Field
 from fedsemi.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_VALUES
 from fedsemi.errors import did_you_mean
 from fedsemi.core.settings import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
+from fedsemi.models.settings import NAMED_MODELS, ModelSettings
 from fedsemi.usercode import is_spec, spec_problem
 
 NAMED_SOURCES = ("digits", "synthetic", "fashion-mnist", "mnist", "cifar10")
-NAMED_MODELS = ("softmax", "linear", "mlp", "cnn")
 _RELATIVE = "Paths start from the scenario's folder."
 
 
@@ -55,34 +55,7 @@ class Data(Table):
     with the `linear` model."""
 
 
-class Model(Table):
-    """The model that the federation trains."""
-
-    kind: str = "softmax"
-    """`softmax`, `linear` (regression), `mlp`, `cnn`, or `module:function` returning an `nn.Module`, which
-    runs that module."""
-    hidden: list[Count] = Field(default=[128], min_length=1)
-    """Widths of the `mlp`'s hidden layers."""
-    backbone: str | None = None
-    """`module:function` returning a frozen `nn.Module`. Its features are computed once, and `kind` is trained
-    on them."""
-    weights: str | None = None
-    """Starting weights of `kind`: a safetensors or npz file, or a state dict saved by `torch.save`."""
-    loss: str | None = None
-    """`module:function` of (outputs, labels), giving a batch's mean loss or one loss per row. By default
-    cross-entropy, or squared error for a continuous label."""
-    pretrain_epochs: Annotated[Whole, Field(ge=0, le=10_000)] = 0
-    """Epochs of plain SGD on the reference share, before the private rounds."""
-
-    @property
-    def code(self) -> dict[str, str]:
-        """The user's code, by the key that names it."""
-        kind = None if self.kind in NAMED_MODELS else self.kind
-        specs = {"model.kind": kind, "model.backbone": self.backbone, "model.loss": self.loss}
-        return {key: spec for key, spec in specs.items() if spec is not None}
-
-
-def resolve_data(data: Data, model: Model) -> Data:
+def resolve_data(data: Data, model: ModelSettings) -> Data:
     if data.states("alpha"):
         partition = "dirichlet"
     elif data.source in NAMED_SOURCES:
@@ -92,7 +65,7 @@ def resolve_data(data: Data, model: Model) -> Data:
     return data.with_defaults(partition=partition, classes=0 if model.kind == "linear" else 10)
 
 
-def uses_files(data: Data, model: Model) -> bool:
+def uses_files(data: Data, model: ModelSettings) -> bool:
     """Whether these tables name a path or module, which is looked up from the scenario's base."""
     return data.source not in NAMED_SOURCES or bool(model.code) or model.weights is not None
 
@@ -101,7 +74,7 @@ def located(name: str, base: Path) -> Path:
     return base / Path(name).expanduser()
 
 
-def input_problems(data: Data, model: Model, base: Path) -> Iterator[Problem]:
+def input_problems(data: Data, model: ModelSettings, base: Path) -> Iterator[Problem]:
     yield from _source_problems(data, base)
     for key, spec in model.code.items():
         if key == "model.kind" and ":" not in spec:

@@ -1,4 +1,4 @@
-"""Where the honest clients' updates come from in a trial: fresh training, or a bank of earlier training."""
+"""Where the honest clients' updates come from in a replay: fresh training, earlier training, or nothing."""
 
 import math
 from dataclasses import dataclass
@@ -7,20 +7,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fedsemi.simulator.batches import ExtraRecord, Shards
-from fedsemi.simulator.local import LocalTraining
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Cohort
-from fedsemi.simulator.system import State, System
+from fedsemi.core.shards import Shards
 from fedsemi.core.threads import in_threads
-from fedsemi.core.updates import Updates, in_tiles, norms_of
+from fedsemi.core.updates import Updates, norms_of
+from fedsemi.simulator.batches import ExtraRecord
+from fedsemi.simulator.local import LocalTraining
+from fedsemi.simulator.system import State, System
 
-BANK_VALUES = 2**27
-_BANK_UPDATES = 100
-# Under DP-SGD the honest clients' noise is most of what they send, and a larger bank pins its variance down.
-_BANK_UPDATES_WITH_NOISE = 500
+# 512 MiB of stored updates for one insertion.
+STORED_VALUES = 2**27
+# Fewer clients to a thread's task, and it is mostly overhead.
 _TASK_CLIENTS = 16
-_CACHE_BYTES = 2**22
 
 
 class HonestClients(Protocol):
@@ -29,17 +28,28 @@ class HonestClients(Protocol):
 
 @dataclass(frozen=True)
 class FreshTraining:
-    system: System
+    local: LocalTraining
+    clients: Shards
 
     def updates(self, state: State, cohort: Cohort, rng: Rng, extra: ExtraRecord | None = None) -> Updates:
-        shards, trials = self.system.clients, cohort.replied.nonzero()[:, 0]
-        table = self.system.local.updates(state.parameters, shards, cohort.clients[cohort.replied], rng, trials, extra)
+        shards, trials = self.clients, cohort.replied.nonzero()[:, 0]
+        table = self.local.updates(state.parameters, shards, cohort.clients[cohort.replied], rng, trials, extra)
         return Updates.packed(table, cohort.replied, shards.sizes[cohort.clients])
 
 
 @dataclass(frozen=True)
-class Bank:
-    """Unclipped updates from one state of the trunk. Clipping and all that follows run afresh in each trial."""
+class NullUpdates:
+    """Clients that keep their seats and weights and send nothing, which hides a canary least."""
+
+    rows: Tensor
+
+    def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
+        return Updates.null(cohort.replied, self.rows[cohort.clients])
+
+
+@dataclass(frozen=True)
+class StoredUpdates:
+    """Unclipped updates from one state of the training run. Clipping and all that follows run afresh in each trial."""
 
     table: Tensor
     norms: Tensor
@@ -47,62 +57,40 @@ class Bank:
     first: Tensor
     """For each client, where its `draws` updates start in the table."""
     draws: int
-    tiles: int
 
     @classmethod
-    def of(cls, system: System, state: State, clients: Tensor, most: int, threads: int) -> "Bank":
-        """A bank of at most `most` updates. Where `clients` are more than that, a sample stands in for all."""
-        rng = system.rng("bank", state.round)
-        wanted = _BANK_UPDATES_WITH_NOISE if system.local.privacy else _BANK_UPDATES
+    def of(cls, system: System, state: State, shards: Shards, wanted: int, most: int, threads: int) -> "StoredUpdates":
+        """At least `wanted` and at most `most`. Where the round can draw more clients, a sample stands in for all."""
+        rng = system.rng("stored clients", state.round)
+        clients = system.sampler.possible(state.round + 1, system.device)
         clients = clients[rng.uniform(len(clients)).argsort()]
-        banked = clients[:most]
-        draws = max(min(math.ceil(wanted / len(banked)), most // len(banked)), 1)
-        first = clients.new_zeros(len(system.clients))
-        first[clients] = torch.arange(len(clients), device=clients.device) % len(banked) * draws
-        owners = banked.repeat_interleave(draws)
-        table = train_many(system, system.local, state, system.clients, owners, threads, "bank")
-        norms, tiles = norms_of(table), 1
-        if _may_halve(system, state, table, float(norms.max())):
-            table, tiles = in_tiles(table, torch.float16)
-        return cls(table, norms, system.clients.sizes[owners], first, draws, tiles)
+        stored = clients[:most]
+        draws = max(min(math.ceil(wanted / len(stored)), most // len(stored)), 1)
+        first = clients.new_zeros(len(shards))
+        first[clients] = torch.arange(len(clients), device=clients.device) % len(stored) * draws
+        owners = stored.repeat_interleave(draws)
+        rng = system.rng("stored updates", state.round)
+        table = train_many(system.local, state.parameters, shards, owners, threads, rng)
+        return cls(table, norms_of(table), shards.sizes[owners], first, draws)
 
     def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
         index = self.first[cohort.clients]
         if self.draws > 1:
             index += rng.integers(self.draws, *index.shape)
-        return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index], self.tiles)
-
-
-def _may_halve(system: System, state: State, table: Tensor, largest_norm: float) -> bool:
-    """A bank past a CPU's cache is read at the speed of memory, and twice as fast in half precision.
-
-    That rounds honest updates alone, by a thousandth, and is done only where the noise dwarfs it.
-    """
-    noise = system.mechanism.noise_variance(state.mechanism) ** 0.5
-    in_range = noise > max(1e-2, largest_norm / 100) and largest_norm * system.sampler.size < 1e4
-    # Under `replace`, the absent auditing client sends a banked update too.
-    honest_only = not system.scenario.replaces
-    return table.device.type == "cpu" and table.nbytes > _CACHE_BYTES and in_range and honest_only
+        return Updates(self.table, index, cohort.replied, self.norms[index], self.rows[index])
 
 
 def train_many(
-    system: System,
-    local: LocalTraining,
-    state: State,
-    shards: Shards,
-    clients: Tensor,
-    threads: int,
-    purpose: str | None,
+    local: LocalTraining, model: Tensor, shards: Shards, clients: Tensor, threads: int, rng: Rng | None = None
 ) -> Tensor:
-    """The updates of many clients from one state. Without a `purpose` to draw for, in the rows' stored order."""
-    table = state.parameters.new_empty(len(clients), system.model.size)
+    """The updates of many clients from one model. Without `rng`, they take their rows in the stored order."""
+    table = model.new_empty(len(clients), model.shape[1])
     batch_values = min(local.schedule.batch_size, int(shards.sizes.max())) * shards.features[0].numel()
-    share = max(_TASK_CLIENTS, local.trainer.clients_at_once(batch_values, system.device.type))
+    share = max(_TASK_CLIENTS, local.trainer.clients_at_once(batch_values, model.device.type))
     tasks = shards.sizes[clients].argsort(stable=True).split(share)
 
     def train(task: int) -> None:
-        rng = system.rng(purpose, state.round, task) if purpose else None
-        table[tasks[task]] = local.updates(state.parameters, shards, clients[tasks[task]], rng)
+        table[tasks[task]] = local.updates(model, shards, clients[tasks[task]], rng and rng.child(task))
 
     for _ in in_threads(train, range(len(tasks)), threads):
         pass

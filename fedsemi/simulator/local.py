@@ -7,36 +7,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedsemi.simulator.batches import ExtraRecord, Shards, poisson_batches, shuffled_batches
+from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
 from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.models.model import Model
 from fedsemi.core.rng import Rng
 from fedsemi.simulator.stack_trainer import StackTrainer
-from fedsemi.simulator.trainer import StepPrivacy, Trainer
-from fedsemi.scenario.schema import Training
+from fedsemi.simulator.trainer import Trainer
+from fedsemi.core.training import Schedule
+from fedsemi.core.mechanism import StepPrivacy
+from fedsemi.core.shards import Shards
 
 
 def fastest_trainer(model: Model) -> Trainer:
     return StackTrainer(model) if StackTrainer.handles(model) else LoopTrainer(model)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How long a client trains."""
-
-    batch_size: int
-    epochs: int = 1
-    fixed_steps: int | None = None
-
-    @classmethod
-    def of(cls, training: Training) -> "Schedule":
-        return cls(training.batch_size, training.local_epochs or 1, training.local_steps)
-
-    def steps(self, rows: int) -> int:
-        return self.fixed_steps or self.epochs * math.ceil(rows / self.batch_size)
-
-    def sample_rate(self, rows: int) -> float:
-        return min(self.batch_size / rows, 1.0)
 
 
 @dataclass(frozen=True)
@@ -100,7 +83,3 @@ def losses(model: Model, trainer: Trainer, parameters: Tensor, features: Tensor,
     outputs = trainer.outputs(parameters, features).double()
     repeated = labels.expand(len(outputs), *labels.shape).flatten(0, 1)
     return model.loss(outputs.flatten(0, 1), repeated).view(len(outputs), -1)
-
-
-def everyone(shards: Shards) -> Tensor:
-    return torch.arange(len(shards), device=shards.rows.device)

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from fedsemi.simulator.batches import Batch
-from fedsemi.simulator.channels_last import with_channels_last
-from fedsemi.simulator.cnn import Cnn, quick_forward
 from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
 from fedsemi.core.rng import Rng
-from fedsemi.simulator.trainer import StepPrivacy
+from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.usercode import users_code
 
 
@@ -47,17 +45,19 @@ class LoopTrainer:
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         with self._running(features.device, None):
             # One copy serves all rows: copying a module costs more than running it on a canary.
-            (forward, trained), results = self._own_copy(parameters[0], training=False), []
+            module = self.model.instance(parameters[0]).eval()
+            trained, results = trained_parameters(module), []
             for row in parameters:
                 torch._foreach_copy_(trained, list(self.model.named(row).values()))
-                results.append(forward(features.clone() if self.model.code else features).clone())
+                results.append(module(features.clone() if self.model.code else features).clone())
         return torch.stack(results)
 
     def _plain_steps(self, parameters: Tensor, batches: Iterable[Batch], rate: float) -> list[Tensor]:
-        forward, trained = self._own_copy(parameters, training=True)
+        module = self.model.instance(parameters).train()
+        trained = trained_parameters(module)
         for batch in batches:
             # A lone client's shuffled batches have no padding.
-            loss = self._mean_loss(forward(batch.features[0]), batch.labels[0])
+            loss = self._mean_loss(module(batch.features[0]), batch.labels[0])
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
@@ -90,15 +90,6 @@ class LoopTrainer:
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
             optimiser.step()
         return trained
-
-    def _own_copy(self, parameters: Tensor, training: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
-        """The model in its fastest layout, and the trained tensors that it computes with."""
-        if isinstance(self.model.module, Cnn):
-            tensors = [part.detach().clone().requires_grad_() for part in self.model.named(parameters).values()]
-            return partial(quick_forward, tensors), tensors
-        module = self.model.instance(parameters)
-        module.train(training)
-        return with_channels_last(module) if self.model.channels_last else module, trained_parameters(module)
 
     def _mean_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = self.model.loss

@@ -1,14 +1,16 @@
 """Server optimisers (Reddi et al. 2021, arXiv:2003.00295), and how an observer of the models undoes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedsemi.scenario.schema import Server
+from fedsemi.core.auditor import StepSums
+from fedsemi.core.releases import Releases
+from fedsemi.core.mechanism import Memory
+from fedsemi.simulator.settings import Server
 
-# What is carried from round to round. Each tensor has a leading dimension of one, or of the trials.
-Memory = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,22 @@ class FedAvg:
     def undo(self, direction: Tensor, memory: Memory) -> Tensor:
         """The mean update that gave this direction."""
         return direction
+
+    def undone(self, memory: Memory, steps: set[int], gain: float) -> Callable[[Releases], StepSums]:
+        """From models to the mean updates behind these steps, times `gain`. `memory` is that at the first model."""
+        rate, last = self.settings.learning_rate, max(steps)
+
+        def sums_of(seen: Releases) -> StepSums:
+            sums, held = {}, memory
+            for step in range(last + 1):
+                mean = self.undo((seen.values[step + 1] - seen.values[step]).div_(rate), held)
+                if step < last:
+                    held = self.direction(mean, held)[1]
+                if step in steps:
+                    sums[step] = mean.mul_(gain)
+            return sums
+
+        return sums_of
 
 
 class FedAvgM(FedAvg):

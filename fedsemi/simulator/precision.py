@@ -5,17 +5,16 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsemi.errors import AuditError, InputError
-from fedsemi.simulator.optimisers import FedAvg, Memory
-from fedsemi.scenario.schema import Scenario
+from fedsemi.simulator.optimisers import FedAvg
+from fedsemi.core.mechanism import NORM_RANGE, Memory
+from typing import Any
 
-# Clipping squares these, summed over the coordinates. A norm that underflowed would escape it, and look like a leak.
-_NORMS = (1e-12, 1e12)
 _FLOAT32 = (1e-38, 3e38)
 _RANGES = {
-    "privacy.clip_norm": _NORMS,
-    "privacy.count_noise": _NORMS,
-    "privacy.clip_learning_rate": _NORMS,
-    "server.adaptivity": _NORMS,
+    "privacy.clip_norm": NORM_RANGE,
+    "privacy.count_noise": NORM_RANGE,
+    "privacy.clip_learning_rate": NORM_RANGE,
+    "server.adaptivity": NORM_RANGE,
     "server.learning_rate": _FLOAT32,
     "training.learning_rate": _FLOAT32,
 }
@@ -27,23 +26,14 @@ _DROWNING_NOISE = 100
 _DROWNED_LOSS = 1e4
 
 
-def check_ranges(scenario: Scenario) -> None:
-    settings = scenario.settings()
+def check_ranges(settings: dict[str, Any]) -> None:
+    """`settings` are by dotted key."""
     for key, (least, most) in _RANGES.items():
         if key in settings and not least <= settings[key] <= most:
             raise InputError(
                 f"{key}: {settings[key]:g} is too {'small' if settings[key] < least else 'large'} for training in "
                 f"single precision. Use a value from {least:g} to {most:g}."
             )
-
-
-def check_adapted_norm(clip_norm: Tensor) -> None:
-    if not ((clip_norm >= _NORMS[0]) & (clip_norm <= _NORMS[1])).all():
-        raise AuditError(
-            f"The adaptive clip norm left the range from {_NORMS[0]:g} to {_NORMS[1]:g}, which single precision can "
-            "carry. Lower privacy.clip_learning_rate, or the noise on the count (privacy.count_noise, which follows "
-            "privacy.noise_multiplier)."
-        )
 
 
 def check_step_is_seen(optimiser: FedAvg, memory: Memory, parameters: Tensor, mean: Tensor) -> None:

@@ -12,9 +12,8 @@ from torch.linalg import vector_norm
 
 from fedsemi.simulator.batches import Batch
 from fedsemi.models.model import Model, cross_entropy, squared_error
-from fedsemi.simulator.products import add_products, matmul
 from fedsemi.core.rng import Rng
-from fedsemi.simulator.trainer import StepPrivacy, clip_factors
+from fedsemi.core.mechanism import StepPrivacy, clip_factors
 
 # A group's batches and parameters should stay in a CPU's cache, and should fill a GPU.
 _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
@@ -82,11 +81,12 @@ class StackTrainer:
                 tensor.addcmul_(rng.normal(*tensor.shape), noise_step)
             if batch.planted:
                 gradient, sampled = batch.planted
-                share = sampled.view(-1, 1, 1) / divisor * clip_factors(vector_norm(gradient), privacy.clip_norm)
-                for tensor, part in zip(tensors, self._tensors(gradient[None]), strict=True):
+                clipped = clip_factors(vector_norm(gradient, dim=1), privacy.clip_norm)
+                share = (sampled * clipped).view(-1, 1, 1) / divisor
+                for tensor, part in zip(tensors, self._tensors(gradient), strict=True):
                     tensor.addcmul_(part, share, value=-rate)
         for weight, bias, activation, error in zip(weights, biases, inputs, errors, strict=True):
-            add_products(weight, error.mul_(shares), activation.mT, -rate)
+            weight.baddbmm_(error.mul_(shares), activation.mT, alpha=-rate)
             bias.sub_(error.sum(2, keepdim=True), alpha=rate)
 
     def _output_error(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class StackTrainer:
 
 def _product(weight: Tensor, columns: Tensor) -> Tensor:
     """weight @ columns. BLAS is fastest when the longer side of the result is the contiguous one."""
-    return matmul(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else matmul(weight, columns)
+    return torch.bmm(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else torch.bmm(weight, columns)
 
 
 def _forward(weights: list[Tensor], biases: list[Tensor], rows: Tensor) -> list[Tensor]:

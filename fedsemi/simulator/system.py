@@ -1,22 +1,21 @@
-"""The built-in system: its parts, and the server's side of a round."""
+"""The simulated algorithm: its parts, and the server's side of a round. It holds no data."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fedsemi.data.split import Split
-from fedsemi.simulator.batches import Shards
 from fedsemi.core.kernels import use_repeatable_kernels
-from fedsemi.simulator.local import LocalTraining, Schedule, fastest_trainer
-from fedsemi.simulator.mechanisms.base import Mechanism, Sums
-from fedsemi.models.model import Model
-from fedsemi.simulator.optimisers import OPTIMISERS, FedAvg, Memory
+from fedsemi.core.mechanism import Mechanism, Memory, Sums
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Cohort, Sampler
 from fedsemi.core.updates import Updates
-from fedsemi.scenario.schema import Scenario
+from fedsemi.models.model import Model
+from fedsemi.simulator.local import LocalTraining, fastest_trainer
+from fedsemi.simulator.optimisers import OPTIMISERS, FedAvg
+from fedsemi.simulator.settings import Server
 
 
 @dataclass(frozen=True)
@@ -29,29 +28,34 @@ class State:
     optimiser: Memory
 
 
+class Streams:
+    """One for each role in a replay, so that what the canary does moves nobody else's draws."""
+
+    def __init__(self, rng: Rng) -> None:
+        self.sampling, self.honest, self.auditing, self.server = map(
+            rng.child, ("sampling", "honest", "auditing", "server")
+        )
+
+
+# What a round's cohort sends: the honest clients' updates, and then any of the auditor's.
+Send = Callable[[State, Cohort, Streams], list[Updates]]
+
+
 @dataclass(frozen=True)
 class System:
     model: Model
-    clients: Shards
     local: LocalTraining
     mechanism: Mechanism
     optimiser: FedAvg
+    seed: int
 
     @classmethod
-    def of(cls, mechanism: Mechanism, model: Model, split: Split, device: torch.device) -> "System":
-        scenario = mechanism.scenario
-        table = Shards.single(*(torch.as_tensor(array, device=device) for array in (split.features, split.labels)))
-        model = model.on(device)
+    def of(cls, mechanism: Mechanism, model: Model, server: Server, seed: int, device: torch.device) -> "System":
+        model, training = model.on(device), mechanism.training
         # Again, since a user's module may have changed them as it was imported.
         use_repeatable_kernels()
-        schedule = Schedule.of(scenario.training)
-        local = LocalTraining(fastest_trainer(model), schedule, scenario.training.learning_rate, mechanism.step_privacy)
-        optimiser = OPTIMISERS[scenario.server.optimizer](scenario.server)
-        return cls(model, table.dealt(split.clients), local, mechanism, optimiser)
-
-    @property
-    def scenario(self) -> Scenario:
-        return self.mechanism.scenario
+        local = LocalTraining(fastest_trainer(model), training.schedule, training.learning_rate, mechanism.step_privacy)
+        return cls(model, local, mechanism, OPTIMISERS[server.optimizer](server), seed)
 
     @property
     def sampler(self) -> Sampler:
@@ -59,33 +63,49 @@ class System:
 
     @property
     def device(self) -> torch.device:
-        return self.clients.rows.device
+        return next(self.model.module.parameters()).device
 
     def rng(self, *name: str | int) -> Rng:
-        return Rng(self.device, self.scenario.seed, *name)
+        return Rng(self.device, self.seed, *name)
 
     def initial_state(self, parameters: Tensor) -> State:
-        memories = (part.initial_memory(parameters) for part in (self.mechanism, self.optimiser))
-        return State(0, parameters, *memories)
+        memory = self.mechanism.initial_memory(parameters, self.rng("initial memory"))
+        return State(0, parameters, memory, self.optimiser.initial_memory(parameters))
 
-    def play(
-        self, state: State, last: int, trials: int, send: Callable[[State, Cohort], list[Updates]], rng: Rng
-    ) -> Iterator[State]:
-        """The states after each round up to `last`. `send` gives what a round's cohort sends."""
+    def play(self, state: State, last: int, trials: int, send: Send, rng: Rng) -> Iterator[State]:
+        """The states after each round up to `last`."""
+        streams = Streams(rng)
         while state.round < last:
-            groups = send(state, self.sampler.draw(state.round + 1, trials, rng))
-            sums = self.mechanism.contribute(groups, self.model.size, state.mechanism, rng)
-            state = self.finish_round(state, sums, rng)
+            groups = send(state, self.sampler.draw(state.round + 1, trials, streams.sampling), streams)
+            rngs = (streams.honest, streams.auditing)
+            sums = self.mechanism.contribute(groups, self.model.size, state.mechanism, rngs)
+            state = self.finish_round(state, sums, streams.server)
             yield state
 
     def finish_round(self, state: State, sums: Sums, rng: Rng) -> State:
         """Noise the clients' sums and take the server's step."""
         release = self.mechanism.release(sums, state.round + 1, state.mechanism, rng)
         direction, memory = self.optimiser.direction(release.mean, state.optimiser)
-        rate = self.optimiser.settings.learning_rate
-        parameters = torch.add(state.parameters, direction, alpha=rate, out=release.mean)
+        parameters = torch.add(state.parameters, direction, alpha=self.optimiser.settings.learning_rate)
         if release.aborted is not None:
             aborted = release.aborted[:, None]
             parameters = torch.where(aborted, state.parameters, parameters)
             memory = {name: torch.where(aborted, state.optimiser[name], new) for name, new in memory.items()}
         return State(state.round + 1, parameters, release.memory, memory)
+
+    def keeps_secrets(self, state: State) -> bool:
+        return self.mechanism.secret_memory and bool(state.mechanism)
+
+    def with_fresh_secrets(self, state: State, trials: int, send: Send, rng: Rng) -> State:
+        """Noise that a mechanism drew ahead would be the same in every replay of a saved state, and look like none.
+
+        So each trial gets a memory of its own, from rounds up to this one in which `send` stands in for the clients.
+        """
+        if not self.keeps_secrets(state):
+            return state
+        drawn = rng.child("initial memory")
+        memories = [self.mechanism.initial_memory(state.parameters, drawn) for _ in range(trials)]
+        memory = {name: torch.cat([each[name] for each in memories]) for name in memories[0]}
+        first = State(0, state.parameters, memory, state.optimiser)
+        (last,) = deque(self.play(first, state.round, trials, send, rng.child("earlier rounds")), 1) or [first]
+        return replace(state, mechanism=last.mechanism)

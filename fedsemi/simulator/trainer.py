@@ -1,21 +1,13 @@
 """The interface of the two local trainers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from fedsemi.simulator.batches import Batch
+from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
-
-
-@dataclass(frozen=True)
-class StepPrivacy:
-    """DP-SGD: each per-example gradient is clipped, and each step's sum is noised."""
-
-    clip_norm: float
-    noise_multiplier: float
 
 
 class Trainer(Protocol):
@@ -34,7 +26,3 @@ class Trainer(Protocol):
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         """Models × rows × outputs, in evaluation mode."""
-
-
-def clip_factors(norms: Tensor, limit: Tensor | float) -> Tensor:
-    return limit / norms.clamp(min=limit)

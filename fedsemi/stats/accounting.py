@@ -5,13 +5,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special
 
 from fedsemi.errors import InputError
-from fedsemi.stats.curves import Curve, Gaussian, Line, Profile
+from fedsemi.core.claims import Curve, Guarantee
+from fedsemi.stats.curves import Gaussian, Line, Profile
 
 _FINE_GRID = 1e-4
 _CURVE_POINTS = 200
@@ -24,7 +25,7 @@ _WIDEST_SPREAD = 1e6
 
 
 @dataclass(frozen=True)
-class Exposure:
+class GaussianReleases:
     """`count` Gaussian releases, each of which includes the protected unit with probability `rate`."""
 
     noise_multiplier: float
@@ -80,31 +81,19 @@ class Exposure:
         return float(special.betainc(releases + 1, self.count - releases, self.rate)) if releases < self.count else 0.0
 
 
-@dataclass(frozen=True)
-class Guarantee:
-    """A claim that trials can refute."""
-
-    epsilon: float
-    delta: float
-    curve: Curve
-    unit: Literal["client", "record"]
-    neighbours: str
-    covers: Literal["round", "run"]
+def worst(claims: Sequence[Guarantee], delta: float) -> Guarantee:
+    """The claim with the largest ε. A coarse grid is enough to rank them."""
+    if len(claims) == 1:
+        return claims[0]
+    return max(claims, key=lambda claim: claim.epsilon(delta, coarseness=20))
 
 
-def worst(exposures: Sequence[Exposure], delta: float) -> Exposure:
-    """The exposure with the largest ε. A coarse grid is enough to rank them."""
-    if len(exposures) == 1:
-        return exposures[0]
-    return max(exposures, key=lambda exposure: exposure.epsilon(delta, coarseness=20))
-
-
-def noise_for(target: float, delta: float, exposures_at: Callable[[float], Sequence[Exposure]]) -> float:
-    """The least noise multiplier, to within 0.1%, at which no exposure spends more than `target`."""
+def noise_for(target: float, delta: float, claims_at: Callable[[float], Sequence[Guarantee]]) -> float:
+    """The least noise multiplier, to within 0.1%, at which no claim spends more than `target`."""
 
     def solve(which: int, coarseness: float, start: float, step: float) -> float:
         def excess(log_noise: float) -> float:
-            return exposures_at(math.exp(log_noise))[which].epsilon(delta, coarseness) - target
+            return claims_at(math.exp(log_noise))[which].epsilon(delta, coarseness) - target
 
         low = high = math.log(start)
         while excess(high) > 0:
@@ -119,38 +108,38 @@ def noise_for(target: float, delta: float, exposures_at: Callable[[float], Seque
         return math.exp(optimize.brentq(excess, low, high, xtol=tolerance) + tolerance)
 
     noise, settled = 1.0, {}
-    while (which := _worst_index(exposures_at(noise), delta)) not in settled:
+    while (which := _worst_index(claims_at(noise), delta)) not in settled:
         settled[which] = solve(which, 1.0, solve(which, 20.0, noise, 0.7), 0.02)
         noise = max(settled.values())
     return noise
 
 
-def _worst_index(exposures: Sequence[Exposure], delta: float) -> int:
-    return exposures.index(worst(exposures, delta))
+def _worst_index(claims: Sequence[Guarantee], delta: float) -> int:
+    return claims.index(worst(claims, delta))
 
 
 @lru_cache(maxsize=4096)
-def _sampled_epsilon(exposure: Exposure, delta: float, coarseness: float) -> float:
-    return float(_loss_distribution(exposure, coarseness).get_epsilon_for_delta(delta))
+def _sampled_epsilon(releases: GaussianReleases, delta: float, coarseness: float) -> float:
+    return float(_loss_distribution(releases, coarseness).get_epsilon_for_delta(delta))
 
 
 @lru_cache(maxsize=2)
-def _loss_distribution(exposure: Exposure, coarseness: float) -> Any:
+def _loss_distribution(releases: GaussianReleases, coarseness: float) -> Any:
     """dp-accounting's pessimistic privacy loss distribution, as its PLD accountant builds it."""
     from dp_accounting import NeighboringRelation
     from dp_accounting.pld import privacy_loss_distribution
 
     # A grid that does not grow with the losses fills the memory.
-    mu, spread = exposure._mu, exposure._spread
+    mu, spread = releases._mu, releases._spread
     finest = _FINE_GRID * max(1.0, spread / 40) * min(1.0, max(mu * 5, 0.01))
     # A hundredth of one release's deviation moves ε in its fifth digit, and the accountant is slow on finer grids.
-    deviation = exposure.rate * mu
+    deviation = releases.rate * mu
     step = max(finest * coarseness, min(deviation / 100, 10 * finest))
-    relation = NeighboringRelation.REPLACE_ONE if exposure.replace else NeighboringRelation.ADD_OR_REMOVE_ONE
+    relation = NeighboringRelation.REPLACE_ONE if releases.replace else NeighboringRelation.ADD_OR_REMOVE_ONE
     single = privacy_loss_distribution.from_gaussian_mechanism(
-        exposure.noise_multiplier,
-        sampling_prob=exposure.rate,
+        releases.noise_multiplier,
+        sampling_prob=releases.rate,
         value_discretization_interval=step,
         neighboring_relation=relation,
     )
-    return single.self_compose(exposure.count) if exposure.count > 1 else single
+    return single.self_compose(releases.count) if releases.count > 1 else single

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedsemi.errors import InputError
-from fedsemi.scenario.catalog import Estimator
+from fedsemi.core.settings import Estimator
 from fedsemi.stats import Floats, thresholds
-from fedsemi.stats.curves import Curve
+from fedsemi.core.claims import Curve
 from fedsemi.stats.rank import RankTests
 from fedsemi.stats.roc import auc, tpr_at_fpr
 

@@ -5,7 +5,6 @@ Every curve here serves both tails, that is, it holds with the two worlds swappe
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from scipy import optimize, special
@@ -14,14 +13,6 @@ from fedsemi.stats import Floats
 
 # From here the second term of δ moves ε by under a part in 10⁷, and a root finder would meet only rounding.
 _LARGE_MU = 1e4
-
-
-class Curve(Protocol):
-    def power(self, fpr: Floats) -> Floats:
-        """The highest true-positive rate that the claim allows."""
-
-    def size(self, tpr: Floats) -> Floats:
-        """The inverse: the lowest false-positive rate at which the claim allows this power."""
 
 
 @dataclass(frozen=True)

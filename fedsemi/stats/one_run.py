@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from scipy import optimize, special
 
 from fedsemi.stats import Floats
-from fedsemi.stats.curves import Curve, Gaussian
+from fedsemi.core.claims import Curve
+from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.rank import largest_rejected
 
 _GUESSED_SHARE = 0.03

@@ -13,7 +13,8 @@ import numpy as np
 from scipy import optimize, special
 
 from fedsemi.stats import Floats
-from fedsemi.stats.curves import Curve, Gaussian, Line
+from fedsemi.core.claims import Curve
+from fedsemi.stats.curves import Gaussian, Line
 
 # Expectations over a Beta variable are taken on its normal scores, where the trapezoid rule is very accurate.
 _NODES = np.linspace(-8, 8, 81)

@@ -4,20 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from fedsemi.audit.observer import Attack, Briefing, Evidence
+from fedsemi.core.attack import Attack, Observer, Scorer
 
 
-def _log_ratio(briefing: Briefing, rounds: Sequence[int]) -> Evidence:
-    study, last = briefing.study, rounds[-1]
-    reference = study.reference(last)
-    unit = sum((study.canary_unit(briefing.canary, round_) for round_ in rounds), torch.zeros_like(reference.mean))
-    unit /= len(rounds)
-    if study.scenario.replaces and briefing.canary.vector is None:
-        unit -= reference.mean
-    ratio = reference.pair(last, last).log_ratio(reference.law.canary_units * unit)
-    centre = study.state_after(last).parameters
-    gain = reference.law.gain / study.scenario.server.learning_rate
-    return lambda seen: ratio((seen.values[-1] - centre).mul_(gain))
-
-
-FINAL = Attack(_log_ratio, lambda ratio: ratio)
+class Final(Attack):
+    def prepare(self, observer: Observer, rounds: Sequence[int]) -> Scorer:
+        auditor, last = observer.auditor, rounds[-1]
+        reference = auditor.reference(last)
+        update = sum(map(observer.canary_update, rounds), torch.zeros_like(reference.mean)) / len(rounds)
+        if auditor.replaces and observer.canary.update is None:
+            update -= reference.mean
+        ratio = reference.pair(last, last).log_ratio(reference.law.canary_updates * update)
+        centre, gain = auditor.model_after(last), reference.law.gain / auditor.server_rate
+        return lambda seen: ratio((seen.values[-1] - centre).mul_(gain))[:, None]

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases
+from fedsemi.core.attack import Attack, Observer, Scorer
+from fedsemi.core.releases import Releases
 
 
-def _confidences(briefing: Briefing, rounds: Sequence[int]) -> Evidence:
-    classifies = briefing.study.split.classes is not None
+class Lira(Attack):
+    def prepare(self, observer: Observer, rounds: Sequence[int]) -> Scorer:
+        classifies = observer.auditor.classes is not None
 
-    def evidence(seen: Releases) -> Tensor:
-        losses = seen.values[-1].clamp(min=1e-300)
-        # The logit of p = exp(−loss). A regression has no p, and its log loss plays the same part.
-        return -losses - losses.neg().expm1().neg().log() if classifies else -losses.log()
+        def confidences(seen: Releases) -> Tensor:
+            losses = seen.values[-1].clamp(min=1e-300)
+            # The logit of p = exp(−loss). A regression has no p, and its log loss plays the same part.
+            return -losses - losses.neg().expm1().neg().log() if classifies else -losses.log()
 
-    return evidence
+        return confidences
 
-
-LIRA = Attack(_confidences, lambda confidences: confidences.mean(1, keepdim=True))
+    def combine(self, scores: Tensor) -> Tensor:
+        return scores.mean(1, keepdim=True)

@@ -4,87 +4,81 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fedsemi.audit.auditor import returning_client
+from fedsemi.core.attack import Attack, Observer, Scorer, by_round
+from fedsemi.core.auditor import StepSums
 from fedsemi.core.gaussian import GaussianPair
-from fedsemi.audit.observer import Attack, Briefing, Evidence, Releases, by_round, step_of
+from fedsemi.core.releases import Releases, weighted_sum
 
-# By step, the noisy sum that the observer recovers.
-Sums = dict[int, Tensor]
+
+class Semi(Attack):
+    def prepare(self, observer: Observer, rounds: Sequence[int]) -> Scorer:
+        auditor = observer.auditor
+        if auditor.hides_state and len(rounds) == 1 < auditor.rounds:
+            (direction,) = auditor.reference(rounds[0]).pair().solve(observer.canary_update(rounds[0]))
+            return lambda seen: step_features(seen, direction)[:, None]
+        tests = {round_: _round_test(observer, round_) for round_ in rounds}
+        wanted = {step for steps, _ in tests.values() for step in steps}
+        sums_of = auditor.sums(observer.released, wanted, auditor.reference(rounds[-1]).law.gain)
+
+        def log_ratios(seen: Releases) -> Tensor:
+            sums = sums_of(seen)
+            return by_round([test(sums, seen.around(round_)[0]) for round_, (_, test) in tests.items()])
+
+        return log_ratios
+
+
+class SemiMax(Semi):
+    names_round = True
+    prepared_like = Semi
+
+
+class SemiUniform(Semi):
+    prepared_like = Semi
+
+    def combine(self, scores: Tensor) -> Tensor:
+        return scores.logsumexp(1) - math.log(scores.shape[1])
 
 
 @dataclass(frozen=True)
-class Window:
-    """Steps whose sum holds the canary's round and has noise of its own."""
+class WindowLaw:
+    """Of a weighted sum of steps that holds the canary's round and has noise of its own."""
 
-    steps: range
+    steps: dict[int, float]
+    signal: float
+    """The weight of the canary's round."""
     centre: Tensor
     pair: GaussianPair
 
 
-def log_ratios(briefing: Briefing, rounds: Sequence[int]) -> Evidence:
-    tests = {round_: _round_test(briefing, round_) for round_ in rounds}
-    wanted = {step for steps, _ in tests.values() for step in steps}
-    sums_of = step_sums(briefing, wanted, briefing.study.reference(rounds[-1]).law.gain)
+def step_features(seen: Releases, direction: Tensor) -> Tensor:
+    """Where the server's state cannot be undone, a score is fitted to these.
 
-    def evidence(seen: Releases) -> Tensor:
-        sums = sums_of(seen)
-        return by_round([test(sums, seen.around(round_)[0]) for round_, (_, test) in tests.items()])
-
-    return evidence
+    Each step's projection on `direction`, then its squared norm: some faults change only the noise's scale.
+    """
+    steps = [after - before for before, after in pairwise(seen.values)]
+    return torch.stack([step @ direction for step in steps] + [step.square().sum(1) for step in steps], 1)
 
 
-def predicted_distance(briefing: Briefing, round_: int) -> float:
+def predicted_distance(observer: Observer, round_: int) -> float:
     """The squared Mahalanobis distance between the two worlds, if the canary is in this round."""
-    shift = _shift(briefing, round_)(briefing.study.canary_unit(briefing.canary, round_))
-    return sum(float(window.pair.distance(shift)) for window in windows(briefing, round_))
+    shift = _shift(observer, round_)(observer.canary_update(round_))
+    return sum(float(window.pair.distance(window.signal * shift)) for window in window_laws(observer, round_))
 
 
-def step_sums(briefing: Briefing, wanted: set[int], gain: float) -> Callable[[Releases], Sums]:
-    """From releases to the noisy sums behind the wanted steps, with the server's optimiser undone."""
-    optimiser, last = briefing.study.system.optimiser, max(wanted)
-    rate = optimiser.settings.learning_rate
-    # The optimiser's memory follows from the earlier models, but only if all were released.
-    dense = briefing.study.scenario.audit.release_every == 1
-    first_memory = briefing.study.state_after(briefing.released[0]).optimiser if dense else {}
-
-    def sums_of(seen: Releases) -> Sums:
-        if not first_memory:
-            return {step: (seen.values[step + 1] - seen.values[step]).mul_(gain / rate) for step in wanted}
-        sums, memory = {}, first_memory
-        for step in range(last + 1):
-            mean = optimiser.undo((seen.values[step + 1] - seen.values[step]).div_(rate), memory)
-            if step < last:
-                memory = optimiser.direction(mean, memory)[1]
-            if step in wanted:
-                sums[step] = mean.mul_(gain)
-        return sums
-
-    return sums_of
-
-
-def windows(briefing: Briefing, round_: int) -> list[Window]:
-    study, released = briefing.study, briefing.released
-    reference, step = study.reference(round_), step_of(released, round_)
-    if study.scenario.audit.release_every > 1:
-        gap = released[step + 1] - released[step]
-        spans = [(range(step, step + 1), gap, gap)]
-    else:
-        seen = [span for span in study.system.mechanism.windows(round_) if span[-1] <= released[-1]]
-        steps = [range(max(span[0] - 1 - released[0], 0), span[-1] - released[0]) for span in seen]
-        spans = [(span, len(span), 1) for span in steps]
-    absent = reference.law.canary_units * _absent_unit(briefing, round_)
-    return [
-        Window(
-            steps,
-            rounds * reference.law.honest * reference.mean + absent,
-            reference.pair(rounds, draws, _stands_in(briefing)),
-        )
-        for steps, rounds, draws in spans
-    ]
+def window_laws(observer: Observer, round_: int) -> list[WindowLaw]:
+    reference = observer.auditor.reference(round_)
+    absent = reference.law.canary_updates * _absent_update(observer, round_)
+    laws = []
+    for window, steps in observer.auditor.seen_windows(observer.released, round_):
+        weights = [weight for at, weight in zip(window.rounds, window.weights, strict=True) if at > observer.released[0]]
+        signal, pair = window.weight(round_), reference.pair(math.sumprod(weights, weights), window.noise, _stands_in(observer))
+        laws.append(WindowLaw(steps, signal, sum(weights) * reference.law.honest * reference.mean + signal * absent, pair))
+    return laws
 
 
 def mixed(log_ratio: Tensor, chance: float, mirror_distance: Tensor | None = None) -> Tensor:
@@ -97,50 +91,44 @@ def mixed(log_ratio: Tensor, chance: float, mirror_distance: Tensor | None = Non
     return present if mirror_distance is None else present - mixed(-log_ratio - mirror_distance, chance)
 
 
-def _round_test(briefing: Briefing, round_: int) -> tuple[set[int], Callable[[Sums, Tensor], Tensor]]:
+def _round_test(observer: Observer, round_: int) -> tuple[set[int], Callable[[StepSums, Tensor], Tensor]]:
     """The steps that bear on this round, and the test on their sums and on the models before it."""
-    system = briefing.study.system
-    chance = system.sampler.chance(returning_client(system), round_) if system.scenario.sampled else 1.0
+    chance = observer.auditor.chance(round_) if observer.sampled else 1.0
     if chance == 0:
         return set(), lambda sums, models: models.new_zeros(1)
-    spans, shift = windows(briefing, round_), _shift(briefing, round_)
-    mirrored = system.scenario.sampled and briefing.study.scenario.replaces and not _stands_in(briefing)
+    windows, shift = window_laws(observer, round_), _shift(observer, round_)
+    mirrored = observer.sampled and observer.auditor.replaces and not _stands_in(observer)
 
-    def make(unit: Tensor) -> Callable[[Sums], Tensor]:
-        ratios = {span.steps: span.pair.log_ratio(shift(unit), span.centre) for span in spans}
-        distance = total(ratio.distance for ratio in ratios.values()) if mirrored else None
+    def make(update: Tensor) -> Callable[[StepSums], Tensor]:
+        ratios = [(one.steps, one.pair.log_ratio(one.signal * shift(update), one.centre)) for one in windows]
+        distance = _total(ratio.distance for _, ratio in ratios) if mirrored else None
 
-        def test(sums: Sums) -> Tensor:
-            log_ratio = total(ratio(total(sums[step] for step in steps)) for steps, ratio in ratios.items())
+        def test(sums: StepSums) -> Tensor:
+            log_ratio = _total(ratio(weighted_sum(sums, steps)) for steps, ratio in ratios)
             return mixed(log_ratio, chance, distance) if chance < 1 else log_ratio
 
         return test
 
-    test_at = briefing.at_each_model(round_, make)
-    return {step for span in spans for step in span.steps}, lambda sums, models: test_at(models)(sums)
+    test_at = observer.at_each_model(round_, make)
+    return {step for window in windows for step in window.steps}, lambda sums, models: test_at(models)(sums)
 
 
-def total(tensors: Iterable[Tensor]) -> Tensor:
+def _total(tensors: Iterable[Tensor]) -> Tensor:
     return reduce(torch.add, tensors)
 
 
-def _shift(briefing: Briefing, round_: int) -> Callable[[Tensor], Tensor]:
-    copies, absent = briefing.study.reference(round_).law.canary_units, _absent_unit(briefing, round_)
-    return lambda unit: copies * (unit - absent)
+def _shift(observer: Observer, round_: int) -> Callable[[Tensor], Tensor]:
+    copies, absent = observer.auditor.reference(round_).law.canary_updates, _absent_update(observer, round_)
+    return lambda update: copies * (update - absent)
 
 
-def _absent_unit(briefing: Briefing, round_: int) -> Tensor | float:
-    if _stands_in(briefing):
-        return briefing.study.reference(round_).mean
-    if briefing.study.scenario.replaces and not briefing.study.scenario.sampled:
-        return -briefing.study.canary_unit(briefing.canary, round_)
+def _absent_update(observer: Observer, round_: int) -> Tensor | float:
+    if _stands_in(observer):
+        return observer.auditor.reference(round_).mean
+    if observer.auditor.replaces and not observer.sampled:
+        return -observer.canary_update(round_)
     return 0.0
 
 
-def _stands_in(briefing: Briefing) -> bool:
-    return briefing.study.scenario.replaces and briefing.canary.vector is None
-
-
-SEMI = Attack(log_ratios)
-SEMI_MAX = Attack(log_ratios, lambda ratios: ratios.amax(1), names_round=True)
-SEMI_UNIF = Attack(log_ratios, lambda ratios: ratios.logsumexp(1) - math.log(ratios.shape[1]))
+def _stands_in(observer: Observer) -> bool:
+    return observer.auditor.replaces and observer.canary.update is None

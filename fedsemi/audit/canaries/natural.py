@@ -1,30 +1,32 @@
 """Data like anyone's, with its own labels or with wrong ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
-from fedsemi.audit.canary import Canary
-from fedsemi.core.insertion import Insertion
-from fedsemi.audit.study import Study
-from fedsemi.simulator.batches import Shards
+from fedsemi.core.auditor import Auditor, Contribution
+from fedsemi.core.canary import Canary, Candidates
+from fedsemi.core.shards import Shards
 
 
-def choose(study: Study, insertion: Insertion) -> Canary:
-    return Canary.of_data(ordinary_clients(study, 1).only(0))
+class Natural(Canary):
+    def draw(self, auditor: Auditor, candidates: Candidates, rounds: Sequence[int]) -> Contribution:
+        return Contribution(data=self.clients(auditor, candidates, 1).only(0))
+
+    def clients(self, auditor: Auditor, candidates: Candidates, count: int) -> Shards:
+        return candidates(count)
 
 
-def ordinary_clients(study: Study, count: int) -> Shards:
-    data = study.mocks(study.split.candidates, count, "canary")
-    return (
-        replace(data, labels=wrong_labels(study, data.labels)) if study.scenario.canary.kind == "mislabelled" else data
-    )
+class Mislabelled(Natural):
+    def clients(self, auditor: Auditor, candidates: Candidates, count: int) -> Shards:
+        data = candidates(count)
+        return replace(data, labels=wrong_labels(auditor, data.labels))
 
 
-def wrong_labels(study: Study, labels: Tensor) -> Tensor:
+def wrong_labels(auditor: Auditor, labels: Tensor) -> Tensor:
     """The next class; for a continuous label, the far end of its range."""
-    if study.split.classes is not None:
-        return (labels + 1) % len(study.split.classes)
-    known = study.split.labels[study.split.reference]
-    low, high = float(known.min()), float(known.max())
+    if auditor.classes is not None:
+        return (labels + 1) % auditor.classes
+    low, high = map(float, auditor.reference_rows()[1].aminmax())
     return low + (high - low) * (labels < (low + high) / 2).to(labels.dtype)

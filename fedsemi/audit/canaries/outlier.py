@@ -1,23 +1,25 @@
 """The real candidate that stands out most."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
-from fedsemi.audit.canary import Canary
-from fedsemi.core.insertion import Insertion
-from fedsemi.audit.study import Study
-from fedsemi.simulator.local import everyone
+from fedsemi.core.auditor import Auditor, Contribution
+from fedsemi.core.canary import Canary, Candidates
 
-_CLIENTS = 100
-_RECORDS = 2_000
+# 128 MiB of candidates' updates at a time.
 _VALUES_AT_ONCE = 2**25
 
 
-def choose(study: Study, insertion: Insertion) -> Canary:
-    count = _RECORDS if study.scenario.record_level else _CLIENTS
-    candidates = study.mocks(study.split.candidates, count, "outliers")
-    groups = everyone(candidates).split(max(_VALUES_AT_ONCE // study.system.model.size, 1))
-    distances = [
-        torch.cat([study.distances(study.units(round_, candidates, group)[0], round_) for group in groups])
-        for round_ in insertion.spaced()
-    ]
-    return Canary.of_data(candidates.only(int(torch.stack(distances).sum(0).argmax())))
+class Outlier(Canary):
+    def draw(self, auditor: Auditor, candidates: Candidates, rounds: Sequence[int]) -> Contribution:
+        shards = candidates(auditor.outlier_candidates)
+
+        def distances(round_: int, members: Tensor) -> Tensor:
+            updates = auditor.updates(auditor.model_before(round_), shards, members)
+            return auditor.distances(updates.mul_(auditor.weights(round_, updates, shards.sizes[members])), round_)
+
+        groups = shards.everyone.split(max(_VALUES_AT_ONCE // auditor.dimensions, 1))
+        by_round = [torch.cat([distances(round_, group) for group in groups]) for round_ in rounds]
+        return Contribution(data=shards.only(int(torch.stack(by_round).sum(0).argmax())))

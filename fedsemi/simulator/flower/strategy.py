@@ -1,7 +1,7 @@
-"""The built-in system as a Flower Strategy and ClientApp. They only carry messages to the engine's functions."""
+"""The simulator as a Flower Strategy and ClientApp. They only carry messages to and from its `Federation`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from typing import Any
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
@@ -10,50 +10,45 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
+from fedsemi.core.mechanism import Sums
 from fedsemi.errors import AuditError
-from fedsemi.simulator.loop_trainer import LoopTrainer
-from fedsemi.simulator.mechanisms.base import Sums
-from fedsemi.simulator.system import State, System
-from fedsemi.core.updates import Updates
 from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
+from fedsemi.simulator.system import State
+from fedsemi.simulator.training import Federation
 
-# Of a mechanism's memory, all that clients may see.
-_PUBLIC_MEMORY = ("clip_norm",)
 
-
-class SystemStrategy(Strategy):
+class FederationStrategy(Strategy):
     """Continues from `state`, and hands each new state to `on_round`. `nodes` lists node ids by partition."""
 
-    def __init__(self, system: System, state: State, nodes: Sequence[int], on_round: Callable[[State], None]) -> None:
-        self.system, self.state, self.nodes, self.on_round = system, state, nodes, on_round
+    def __init__(
+        self, federation: Federation, state: State, nodes: Sequence[int], on_round: Callable[[State], None]
+    ) -> None:
+        self.federation, self.state, self.nodes, self.on_round = federation, state, nodes, on_round
+
+    def train(self, grid: Grid) -> None:
+        rounds = self.federation.system.mechanism.training.rounds - self.state.round
+        self.start(grid, to_record(self.state.parameters), num_rounds=rounds)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         round_ = self.state.round + 1
-        cohort = self.system.sampler.draw(round_, 1, self.system.rng("trunk cohort", round_))
-        public = {name: float(self.state.mechanism[name]) for name in _PUBLIC_MEMORY if name in self.state.mechanism}
-        content = RecordDict({"arrays": arrays, "config": ConfigRecord({"round": round_, **public})})
-        return [
-            Message(content, self.nodes[client], MessageType.TRAIN)
-            for client in cohort.clients[cohort.replied].tolist()
-        ]
+        config = ConfigRecord({"round": round_, **self.federation.config(self.state)})
+        content = RecordDict({"arrays": arrays, "config": config})
+        return [Message(content, self.nodes[client], MessageType.TRAIN) for client in self.federation.cohort(round_)]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        contents = []
+        messages, device = {}, self.state.parameters.device
         for reply in replies:
             if reply.has_error():
                 raise AuditError(f"A client failed in round {self.state.round + 1}: {reply.error.reason}")
-            contents.append(reply.content)
-        vector, tally = torch.zeros_like(self.state.parameters), self.state.parameters.new_zeros(1)
+            metrics: Any = reply.content["metrics"]
+            vector = from_record(reply.content.array_records["arrays"], device)
+            messages[metrics["client"]] = Sums(vector, vector.new_tensor([metrics["tally"]]))
         # In the clients' order, so that the sum does not depend on who replies first.
-        for content in sorted(contents, key=lambda content: float(content["metrics"]["client"])):  # type: ignore[arg-type]
-            vector += from_record(content.array_records["arrays"], self.system.device)
-            tally += content["metrics"]["tally"]  # type: ignore[arg-type]
-        rng = self.system.rng("trunk server", self.state.round + 1)
-        self.state = self.system.finish_round(self.state, Sums(vector, tally), rng)
+        self.state = self.federation.finish_round(self.state, (messages[client] for client in sorted(messages)))
         self.on_round(self.state)
         return to_record(self.state.parameters), None
 
@@ -70,32 +65,21 @@ class SystemStrategy(Strategy):
         pass
 
 
-def train_as_client(system: System, message: Message, context: Context) -> Message:
-    client, config = int(context.node_config["partition-id"]), message.content.config_records["config"]
-    rng = system.rng("trunk client", str(config["round"]), client)
-    parameters = from_record(message.content.array_records["arrays"], system.device)
-    memory = {name: parameters.new_tensor([[config[name]]]) for name in _PUBLIC_MEMORY if name in config}
-    # Opacus is the reference for DP-SGD, so the trunk's clients use it whatever the model.
-    local = replace(system.local, trainer=LoopTrainer(system.model)) if system.local.privacy else system.local
-    seat = torch.tensor([[client]], device=system.device)
-    table = local.updates(parameters, system.clients, seat[0], rng)
-    updates = Updates.packed(table, torch.ones_like(seat, dtype=torch.bool), system.clients.sizes[seat])
-    sums = system.mechanism.contribute([updates], system.model.size, memory, rng)
+def train_as_client(federation: Federation, message: Message, context: Context) -> Message:
+    client = int(context.node_config["partition-id"])
+    config: dict[str, Any] = dict(message.content.config_records["config"])
+    parameters = from_record(message.content.array_records["arrays"], federation.system.device)
+    sums = federation.message(client, config.pop("round"), parameters, config)
     metrics = MetricRecord({"client": client, "tally": float(sums.tally)})
     return Message(RecordDict({"arrays": to_record(sums.vector), "metrics": metrics}), reply_to=message)
 
 
-def client_app(system: System) -> ClientApp:
+def train_through_flower(federation: Federation, state: State, on_round: Callable[[State], None]) -> None:
     app = ClientApp()
-    app.train()(lambda message, context: train_as_client(system, message, context))
-    return app
-
-
-def train_trunk(system: System, state: State, last: int, on_round: Callable[[State], None]) -> None:
-    grid = InProcessGrid(client_app(system), len(system.clients))
+    app.train()(lambda message, context: train_as_client(federation, message, context))
+    grid = InProcessGrid(app, len(federation.clients))
     with quiet_flower():
-        strategy = SystemStrategy(system, state, grid.node_ids, on_round)
-        strategy.start(grid, to_record(state.parameters), num_rounds=last - state.round)
+        FederationStrategy(federation, state, grid.node_ids, on_round).train(grid)
 
 
 def to_record(vector: Tensor) -> ArrayRecord:

@@ -3,22 +3,32 @@
 Round t closes the node that spans its last 2^k rounds, with 2^k the largest power of two that divides t.
 """
 
-from dataclasses import replace
+from __future__ import annotations
+
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsemi.simulator.mechanisms.base import Covers, Mechanism, Release, Sums
-from fedsemi.simulator.optimisers import Memory
-from fedsemi.core.rng import Rng
-from fedsemi.core.sampling import Sampler
-from fedsemi.stats.accounting import Exposure
+from fedsemi.core.claims import Guarantee
+from fedsemi.core.mechanism import Mechanism, Memory, Release, Sums, Window
+from fedsemi.stats.accounting import GaussianReleases
+
+if TYPE_CHECKING:
+    from fedsemi.core.rng import Rng
+    from fedsemi.core.sampling import Sampler
 
 
 class Ftrl(Mechanism):
+    samplings = ("cyclic",)
+    correlated = True
+    # Whoever knows the other clients' updates can work out every closed node from the releases.
+    secret_memory = False
+    takes_extra_clients = True
+
     def release(self, sums: Sums, round_: int, memory: Memory, rng: Rng) -> Release:
         level = _span(round_).bit_length() - 1
-        fresh = rng.normal(*sums.vector.shape).mul_(self.noise_multiplier * self.scenario.privacy.clip_norm)
+        fresh = rng.normal(*sums.vector.shape).mul_(self.noise_multiplier * self.clip_norm)
         nodes = memory | {f"node{level}": fresh}
         sums.vector.add_(fresh)
         # The new node stands in for the lower ones, so their noise leaves the running sum.
@@ -26,26 +36,23 @@ class Ftrl(Mechanism):
             sums.vector.sub_(nodes.pop(f"node{lower}"))
         return Release(sums.vector.div_(self.divisor), nodes)
 
-    def noise_variance(self, memory: Memory) -> float:
-        return (self.noise_multiplier * self.scenario.privacy.clip_norm) ** 2
+    def windows(self, round_: int) -> list[Window]:
+        return [Window(end - _span(end) + 1, (1.0,) * _span(end)) for end in self._node_ends(round_)]
 
-    def windows(self, round_: int) -> list[range]:
-        spans, end = [], round_
-        while end <= self.scenario.training.rounds:
-            spans.append(range(end - _span(end) + 1, end + 1))
-            end += _span(end)
-        return spans
+    def round_claims(self, round_: int) -> list[Guarantee]:
+        return [GaussianReleases(self.noise_multiplier, len(self._node_ends(round_)), replace=self.replaces)]
 
-    def exposures(self, covers: Covers) -> list[Exposure]:
-        audited = self.scenario.audit.rounds
-        if covers == "run":
-            squared_sensitivity = _repeated(self.sampler, self.scenario.training.rounds)
-        else:
-            # Round 1 lies in a node of every level, and no round in more.
-            squared_sensitivity = max(
-                len(self.windows(round_)) for round_ in (audited if isinstance(audited, list) else [1])
-            )
-        return [replace(super().exposures("round")[0], count=squared_sensitivity)]
+    def run_claims(self) -> list[Guarantee]:
+        squared_sensitivity = _repeated(self.sampler, self.training.rounds)
+        return [GaussianReleases(self.noise_multiplier, squared_sensitivity, replace=self.replaces)]
+
+    def _node_ends(self, round_: int) -> list[int]:
+        """The rounds that close a node which holds this one."""
+        ends = []
+        while round_ <= self.training.rounds:
+            ends.append(round_)
+            round_ += _span(round_)
+        return ends
 
 
 def _span(round_: int) -> int:

@@ -1,17 +1,23 @@
 """No privacy: FedAvg's mean, weighted by the clients' rows."""
 
+from __future__ import annotations
+
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from fedsemi.core.mechanism import Mechanism, Memory, Release, Sums
 
-from fedsemi.simulator.mechanisms.base import Covers, Mechanism, Release, Sums
-from fedsemi.simulator.optimisers import Memory
-from fedsemi.core.rng import Rng
-from fedsemi.core.updates import Updates
-from fedsemi.stats.accounting import Exposure
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedsemi.core.rng import Rng
+    from fedsemi.core.updates import Updates
 
 
 class Plain(Mechanism):
+    private = False
+    takes_extra_clients = True
+
     def weights(self, norms: Tensor, rows: Tensor, memory: Memory) -> Tensor:
         return (rows / self._mean_rows).expand_as(norms)
 
@@ -22,8 +28,8 @@ class Plain(Mechanism):
         # An empty cohort's sum is zero, and so is its mean.
         return Release(sums.vector.div_(sums.tally.clamp(min=1e-30)[:, None]), {})
 
-    def exposures(self, covers: Covers) -> list[Exposure]:
-        return []
+    def dilution(self, weight: float) -> float:
+        return 1 + weight / self.divisor
 
     @cached_property
     def _mean_rows(self) -> float:

@@ -1,1 +1,0 @@
-"""Games: how trials are produced."""

@@ -1,0 +1,59 @@
+"""The training run, one client's message at a time. Flower carries these messages where it is installed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from fedsemi.core.mechanism import Sums
+from fedsemi.core.shards import Shards
+from fedsemi.core.updates import Updates
+from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.simulator.system import State, System
+
+
+@dataclass(frozen=True)
+class Federation:
+    """The algorithm with the clients' data."""
+
+    system: System
+    clients: Shards
+
+    def cohort(self, round_: int) -> list[int]:
+        """Those who reply, in the order in which their messages are added."""
+        cohort = self.system.sampler.draw(round_, 1, self.system.rng("training cohort", round_))
+        return sorted(cohort.clients[cohort.replied].tolist())
+
+    def config(self, state: State) -> dict[str, float]:
+        """Of the mechanism's memory, all that clients may see."""
+        return {name: float(state.mechanism[name]) for name in self.system.mechanism.sent_to_clients}
+
+    def message(self, client: int, round_: int, parameters: Tensor, config: dict[str, float]) -> Sums:
+        system, rng = self.system, self.system.rng("training client", round_, client)
+        memory = {name: parameters.new_tensor([[value]]) for name, value in config.items()}
+        # Opacus is the reference for DP-SGD, so these clients use it whatever the model.
+        local = replace(system.local, trainer=LoopTrainer(system.model)) if system.local.privacy else system.local
+        seat = torch.tensor([[client]], device=system.device)
+        table = local.updates(parameters, self.clients, seat[0], rng)
+        updates = Updates.packed(table, torch.ones_like(seat, dtype=torch.bool), self.clients.sizes[seat])
+        return system.mechanism.contribute([updates], system.model.size, memory, [rng])
+
+    def finish_round(self, state: State, messages: Iterable[Sums]) -> State:
+        total = Sums(torch.zeros_like(state.parameters), state.parameters.new_zeros(1))
+        for message in messages:
+            total.vector.add_(message.vector)
+            total.tally.add_(message.tally)
+        return self.system.finish_round(state, total, self.system.rng("training server", state.round + 1))
+
+    def train(self, state: State, on_round: Callable[[State], None]) -> None:
+        """From `state` to the last round. GPU images have no Flower, and the models are the same without it."""
+        if find_spec("flwr"):
+            from fedsemi.simulator.flower.strategy import train_through_flower
+
+            return train_through_flower(self, state, on_round)
+        for round_ in range(state.round + 1, self.system.mechanism.training.rounds + 1):
+            start, config = state.parameters, self.config(state)
+            state = self.finish_round(state, [self.message(one, round_, start, config) for one in self.cohort(round_)])
+            on_round(state)
