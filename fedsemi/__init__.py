@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fedsemi.scenario.schema import Scenario
     from fedsemi.stats.bound import Bound, epsilon_lower_bound
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AuditError",
     "Bound",

@@ -5,7 +5,7 @@ import os
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,7 +26,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[bool]:
         yield False
     elif address and address != "local":
         try:
-            with patch.dict(os.environ, _QUIET):
+            with patch.dict(os.environ, _QUIET), _in_this_environment():
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError) as error:
             raise InputError(f"compute.address: no Ray cluster answers at {address}. {error}") from None
@@ -57,13 +57,18 @@ def quiet_environment(home: str) -> Iterator[None]:
         yield
 
 
+def _in_this_environment() -> AbstractContextManager[bool]:
+    """Under `uv run`, Ray would copy the current folder, data and all, and build each actor a new environment."""
+    return patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+
+
 @contextmanager
 def _local_ray(cpus: int) -> Iterator[None]:
     others = set(psutil.Process().children())
     started: list[psutil.Process] = []
     with tempfile.TemporaryDirectory(prefix="fedsemi-ray-") as home:
         try:
-            with quiet_environment(home):
+            with quiet_environment(home), _in_this_environment():
                 ray.init(
                     "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
                 )
