@@ -63,6 +63,6 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
 
 def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
-    from fedsemi.folders import read_folder
+    from fedsemi.stored import read_folder
 
     return read_folder(Path(folder).expanduser())

@@ -5,21 +5,38 @@ import io
 import json
 import signal
 import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fedsemi import __version__
 from fedsemi.errors import AuditError, InputError
 from fedsemi.scenario.catalog import Estimator
+from fedsemi.visible import visible
 
 FAILED, BAD_INPUT, REFUTED, INTERRUPTED = 1, 2, 3, 130
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Some usage errors repeat an argument as it is, and a shell's wildcard can put any file's name there."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(getattr(error, "message", None), str) and hasattr(error, "exit_code"):
+                error.message = visible(error.message)  # type: ignore[attr-defined]
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -41,7 +58,7 @@ def explained() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except (InputError, AuditError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(visible(f"Error: {error}"), err=True)
         raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else FAILED) from None
     except KeyboardInterrupt:
         typer.echo("Interrupted. Finished work is saved: repeat the command to resume.", err=True)
@@ -79,7 +96,7 @@ def run(
 
     if as_json:
         typer.echo(result.to_json())
-        typer.echo(f"Saved in {result.folder}", err=True)
+        typer.echo(visible(f"Saved in {result.folder}"), err=True)
     else:
         print_result(result)
     if isinstance(result, SweepResult) and result.failed:
@@ -120,7 +137,7 @@ def init(
         from fedsemi.scenario.copying import copy_shipped
 
         written = copy_shipped(name, out)
-    typer.echo(f"Wrote {', '.join(map(str, written))}. Run it with: fedsemi run {written[0]}")
+    typer.echo(visible(f"Wrote {', '.join(map(str, written))}. Run it with: fedsemi run {written[0]}"))
 
 
 @app.command()
@@ -135,7 +152,7 @@ def report(
         from fedsemi.report.write import rebuild_report
 
         page = rebuild_report(folders, out)
-    typer.echo(f"Wrote {page}")
+    typer.echo(visible(f"Wrote {page}"))
 
 
 @app.command()
@@ -178,6 +195,9 @@ def trace(
 
 
 def main() -> None:
+    # Users' code may put a cell in a warning, or in an exception that ends in a traceback.
+    plain = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **named: visible(plain(*parts, **named))
     # A scheduler's request to stop is handled like Ctrl-C, so that Ray is shut down too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Results hold ε and δ, which not every terminal's encoding has.
@@ -187,5 +207,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     try:
         app(prog_name="fedsemi")
+    except Exception:
+        typer.echo(visible(traceback.format_exc()), nl=False, err=True)
+        sys.exit(FAILED)
     finally:
         gc.freeze()

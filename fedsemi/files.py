@@ -1,20 +1,24 @@
-"""Atomic writes: a file is there whole, or not at all."""
+"""Writing files: each is there whole or not at all, and for its owner alone."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-PARTIAL_SUFFIX = ".partial"
+# It names fedsemi, so that a leftover can be told from another program's.
+PARTIAL_SUFFIX = ".fedsemi-partial"
+FILE_MODE, FOLDER_MODE = 0o600, 0o700
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    _make_folders(path.parent)
+    descriptor, name = tempfile.mkstemp(PARTIAL_SUFFIX, f".{path.name}.", path.parent)
+    partial = Path(name)
     try:
-        with partial.open("wb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -26,3 +30,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: str | bytes) -> None:
     with atomic_file(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def _make_folders(path: Path) -> None:
+    if not path.is_dir():
+        _make_folders(path.parent)
+        path.mkdir(FOLDER_MODE, exist_ok=True)

@@ -1,17 +1,25 @@
 """What a run found. `result.json` holds these fields."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedsemi.scenario.load import read_stored
+from fedsemi.errors import InputError
+from fedsemi.notes import Note
+from fedsemi.scenario.load import read_draft, read_stored
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Verdict
+from fedsemi.visible import visible_json
+from fedsemi.withheld import failure_note, old_note, without_metric_names
 
 FORMAT = 1
+REMAKE = "Repeat the command that made the run, which makes it again, or restore it."
 
 
 class Record(BaseModel):
@@ -22,7 +30,7 @@ class Record(BaseModel):
         return self.model_dump(mode="json", include={key})[key]
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2)
+        return visible_json(self.model_dump_json(indent=2))
 
 
 class Claim(Record):
@@ -67,6 +75,18 @@ class Finding(Record):
     kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
     message: str
 
+    def worded(self, show_data: bool) -> "Finding":
+        return self if show_data else Finding(kind=self.kind, message=without_metric_names(self.message))
+
+
+class Private(Record):
+    """A result's sentences, with what they quote of the data."""
+
+    notes: list[Note] = []
+    findings: list[Finding] = []
+    errors: dict[str, Note] = {}
+    """Of a sweep's failed cells, by their names."""
+
 
 class Timing(Record):
     total_s: float
@@ -94,29 +114,48 @@ class Result(Record):
     """Under `rounds = "auto"`, the predictions from which the round was chosen."""
     timing: Timing
     versions: dict[str, str]
+    show_data: bool | None = None
+    """Whether this result and its report may quote the data. None if it was stored before there was a choice."""
     folder: Path = Field(exclude=True)
+    private: Private | None = Field(default=None, exclude=True, repr=False)
 
     @property
     def scenario(self) -> Scenario:
         """The resolved scenario."""
-        return read_stored(self.folder / "scenario.toml")
+        return read_scenario(self.folder)
+
+    def worded(self, show_data: bool) -> Self:
+        """With or without the data's own values in its notes and findings."""
+        private = self.private
+        if self.show_data is None:
+            private = private or Private(notes=list(map(old_note, self.notes)), findings=self.findings)
+        if private is None:
+            return self
+        notes = [note.worded(show_data) for note in private.notes]
+        findings = [finding.worded(show_data) for finding in private.findings]
+        return self.model_copy(
+            update={"notes": notes, "findings": findings, "show_data": show_data, "private": private}
+        )
+
+    def to_pass_on(self) -> Self:
+        return self.worded(False) if self.show_data is None else self
 
     def scores(self, row: Row | int = 0) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The absent and the present scores of a row, given itself or its place in `rows`."""
         row = self.rows[row] if isinstance(row, int) else row
-        with np.load(scores_path(self.folder, row.round)) as saved:
+        with _opened(scores_path(self.folder, row.round)) as saved:
             return saved[f"{row.attack}.absent"][: row.trials], saved[f"{row.attack}.present"][: row.trials]
 
     def canary_images(self, round_: int | None) -> NDArray[np.float32] | None:
         """Some rows of that insertion's canary, as rows × channels × height × width, if it is made of images."""
-        with np.load(scores_path(self.folder, round_)) as saved:
+        with _opened(scores_path(self.folder, round_)) as saved:
             return saved.get("canary")
 
     def claimed_curve(self) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
         """False-positive rates, and the highest true-positive rates that the claim allows at them."""
         if self.claim.epsilon is None:
             return None
-        with np.load(self.folder / "scores" / "claim.npz") as saved:
+        with _opened(self.folder / "scores" / "claim.npz") as saved:
             return saved["fpr"], saved["tpr"]
 
     def _repr_html_(self) -> str:
@@ -140,7 +179,30 @@ class SweepResult(Record):
     p_value: float | None
     cells: list[SweepCell]
     timing: Timing
+    show_data: bool | None = None
+    """As in a `Result`."""
     folder: Path = Field(exclude=True)
+    private: Private | None = Field(default=None, exclude=True, repr=False)
+
+    def worded(self, show_data: bool) -> Self:
+        """With or without the errors that may quote the data. The cells' results keep their own wording."""
+        private = self.private
+        if self.show_data is None:
+            private = Private(errors={cell.name: failure_note(cell.error) for cell in self.cells if cell.error})
+        errors = {name: note.worded(show_data) for name, note in private.errors.items()} if private else {}
+        cells = [
+            cell.model_copy(
+                update={
+                    "error": cell.error and errors.get(cell.name, cell.error),
+                    "result": cell.result and cell.result.to_pass_on(),
+                }
+            )
+            for cell in self.cells
+        ]
+        return self.model_copy(update={"cells": cells, "show_data": show_data, "private": private})
+
+    def to_pass_on(self) -> Self:
+        return self.worded(bool(self.show_data))
 
     @property
     def failed(self) -> list[SweepCell]:
@@ -195,3 +257,23 @@ def insertion_name(round_: int | None) -> str:
 
 def scores_path(folder: Path, round_: int | None) -> Path:
     return folder / "scores" / f"{insertion_name(round_)}.npz"
+
+
+def read_scenario(folder: Path) -> Scenario:
+    path = folder / "scenario.toml"
+    try:
+        # Cut short at a line's end, it would still be valid, with defaults for the rest. This key is written last.
+        if path.is_file() and "device" in read_draft(path).values.get("compute", {}):
+            return read_stored(path)
+    except ValueError:
+        pass
+    raise InputError(f"{path} is missing or damaged. {REMAKE}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file, np.load(file) as saved:
+            yield saved
+    except (FileNotFoundError, BadZipFile, EOFError, ValueError, KeyError):
+        raise InputError(f"{path} is missing or damaged. {REMAKE}") from None

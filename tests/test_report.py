@@ -73,6 +73,7 @@ def made_up_run(
         "stopped_early": False,
         "predicted_by_round": None,
         "timing": TIMING,
+        "show_data": True,
         "versions": {"torch": "9.9"},
     }
     (folder / "result.json").write_text(
@@ -93,7 +94,7 @@ def made_up_sweep(folder, cells, verdict="not-refuted", p_value=1.0):
     ]
     folder.mkdir(exist_ok=True)
     (folder / "sweep.json").write_text(json.dumps({"format": 1}))
-    sweep = SweepResult(verdict=verdict, p_value=p_value, cells=made, timing=TIMING, folder=folder)
+    sweep = SweepResult(verdict=verdict, p_value=p_value, cells=made, timing=TIMING, show_data=True, folder=folder)
     (folder / "result.json").write_text(sweep.to_json(), encoding="utf-8")
     return fedsemi.load(folder)
 

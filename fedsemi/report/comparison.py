@@ -93,7 +93,7 @@ class Point(NamedTuple):
 def sweep_entries(sweep: SweepResult) -> list[Entry]:
     return [
         Entry(cell.name, cell.settings, cell.result, cell.error, cell.result.scenario if cell.result else None)
-        for cell in sweep.cells
+        for cell in sweep.to_pass_on().cells
     ]
 
 
@@ -102,7 +102,7 @@ def compared_entries(sources: Sequence[Result | SweepResult]) -> list[Entry]:
     found: dict[Path, Entry] = {}
     for source in sources:
         if isinstance(source, Result):
-            found[source.folder] = Entry("", {}, source, None, source.scenario)
+            found[source.folder] = Entry("", {}, source.to_pass_on(), None, source.scenario)
         else:
             found |= {source.folder / entry.name: entry for entry in sweep_entries(source)}
     short = len({path.name for path in found}) == len(found)

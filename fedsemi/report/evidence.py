@@ -3,12 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsemi.errors import InputError
 from fedsemi.grouping import grouped
 from fedsemi.result import Result, Row
 from fedsemi.stats import Floats
@@ -49,19 +47,16 @@ def rows_by_attack(result: Result) -> dict[str, list[Row]]:
 
 def read_evidence(result: Result) -> Evidence:
     best, rocs, histogram = strongest(result.rows), {}, None
-    try:
-        # A row has no AUC where every coin of a one-run game fell the same way.
-        for row in (row for row in result.rows if row.round == best.round and row.auc is not None):
-            absent, present = map(np.sort, result.scores(row))
-            fprs = np.geomspace(1 / max(len(absent), 2), 1, _ROC_POINTS)
-            rocs[row.attack] = fprs, roc(absent, present, fprs)
-            if row is best:
-                histogram = histogram_of(absent, present)
-        return Evidence(rocs, histogram, result.claimed_curve(), result.canary_images(best.round))
-    except (FileNotFoundError, BadZipFile, EOFError) as error:
-        raise InputError(
-            f"The scores in {result.folder} are missing or damaged ({error}). Restore its scores folder."
-        ) from None
+    # A row has no AUC where every coin of a one-run game fell the same way.
+    for row in (row for row in result.rows if row.round == best.round and row.auc is not None):
+        absent, present = map(np.sort, result.scores(row))
+        fprs = np.geomspace(1 / max(len(absent), 2), 1, _ROC_POINTS)
+        rocs[row.attack] = fprs, roc(absent, present, fprs)
+        if row is best:
+            histogram = histogram_of(absent, present)
+    # Every canary that can be pictured is real rows, or was crafted from them.
+    canary = result.canary_images(best.round) if result.show_data else None
+    return Evidence(rocs, histogram, result.claimed_curve(), canary)
 
 
 def histogram_of(absent: Floats, present: Floats) -> Histogram:

@@ -43,6 +43,7 @@ def notebook_html(result: Result | SweepResult) -> str:
 
 
 def run_page(result: Result) -> Page:
+    result = result.to_pass_on()
     scenario, evidence = result.scenario, read_evidence(result)
     plots = run_plots(result, evidence)
     png = None if evidence.canary is None else canary_png(evidence.canary)

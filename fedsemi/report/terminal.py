@@ -13,6 +13,7 @@ from rich.text import Text
 from fedsemi.report import wording
 from fedsemi.report.wording import number
 from fedsemi.result import Plan, Result, SweepPlan, SweepResult, Trace
+from fedsemi.visible import visible
 
 if TYPE_CHECKING:
     from fedsemi.stats.bound import Bound
@@ -22,7 +23,7 @@ _UNLIMITED_WIDTH = 1000
 
 
 def print_result(result: Result | SweepResult) -> None:
-    console = _console()
+    console, result = _console(), result.worded(show_data=True)
     sentence = wording.verdict_sentence(result) if isinstance(result, Result) else wording.sweep_sentence(result)
     title = (f"{wording.verdict_title(result.verdict)}. ", _COLOURS.get(result.verdict or "", "bold"))
     console.print(Text.assemble("\n", title, sentence))
@@ -30,7 +31,7 @@ def print_result(result: Result | SweepResult) -> None:
         _print_run(console, result)
     else:
         _print_cells(console, result)
-    console.print(f"\nReport: {_nearby(result.folder / 'report.html')}", soft_wrap=True)
+    console.print(f"\nReport: {_one_line(_nearby(result.folder / 'report.html'))}", soft_wrap=True)
 
 
 def print_plan(plan: Plan | SweepPlan) -> None:
@@ -59,10 +60,10 @@ def print_plan(plan: Plan | SweepPlan) -> None:
     for name, value in (figures | plan.facts | plan.work).items():
         if name.endswith("_bytes"):
             name, value = name.removesuffix("_bytes"), f"about {value / 2**30:.1f} GiB"
-        grid.add_row(Text(name.replace("_", " ")), Text(_value(value)))
+        grid.add_row(Text(name.replace("_", " ")), Text(_one_line(_value(value))))
     console.print(grid)
     for note in plan.notes:
-        console.print(f"\n{note}")
+        console.print(f"\n{visible(note)}")
 
 
 def print_bound(bound: "Bound") -> None:
@@ -91,7 +92,7 @@ def print_trace(trace: Trace) -> None:
     ]
     _print_table(console, ["round", "SeMI (σ)", "loss", "fall in loss"], rows)
     for note in trace.notes:
-        console.print(note)
+        console.print(visible(note))
 
 
 def _console() -> Console:
@@ -99,12 +100,16 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
+def _one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n")
+
+
 def _print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, padding=0)
     for heading in headings:
-        table.add_column(Text(heading), justify="right")
+        table.add_column(Text(visible(heading)), justify="right")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(_one_line(text)) for text in row))
     # A figure that is cut to fit would be misread, so a wide table runs over.
     table.width = console.measure(table, options=console.options.update_width(_UNLIMITED_WIDTH)).maximum
     console.print(table, crop=False, width=None)
@@ -128,7 +133,7 @@ def _print_run(console: Console, result: Result) -> None:
     ]
     _print_table(console, [*headings, *_rate_headings(rates), "model\naccuracy", *["names\nτ"] * hits], rows)
     for finding in result.findings:
-        console.print(Text.assemble((f"Finding ({finding.kind}): ", "bold yellow"), finding.message, "\n"))
+        console.print(Text.assemble((f"Finding ({finding.kind}): ", "bold yellow"), visible(finding.message), "\n"))
     console.print(wording.claim_sentence(result.claim))
     whole_run = {
         "ε by the accountant": training.epsilon,
@@ -141,7 +146,7 @@ def _print_run(console: Console, result: Result) -> None:
     if observer := wording.stronger_observer(result, result.scenario):
         console.print(f"The claim also covers {observer}. This audit sees global models alone, so expect a gap.")
     for note in (*result.notes, f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING}"):
-        console.print(note, style="dim")
+        console.print(visible(note), style="dim")
 
 
 def _print_cells(console: Console, sweep: SweepResult) -> None:
@@ -169,7 +174,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
     ]
     _print_table(console, [*(key.replace(".", ".\n") for key in keys), *headings], rows)
     for cell in sweep.failed:
-        console.print(f"{cell.name} failed: {cell.error}")
+        console.print(visible(f"{cell.name} failed: {cell.error}"))
     console.print(f"Each cell's verdict and bounds hold by themselves. {wording.GAUSSIAN_CAVEAT}", style="dim")
 
 

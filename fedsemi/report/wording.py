@@ -12,7 +12,7 @@ GAUSSIAN_CAVEAT = "The Gaussian reading is a lower bound only if the mechanism's
 CEILING_MEANING = "The ceiling is what a perfect attack could certify with these trials."
 GAUSSIAN_LABEL = "Gaussian reading (conditional)"
 _STRONGER_OBSERVERS = {"local": "each client's own message", "dp-sgd": "every step of each client's training"}
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def number(value: float | None, digits: int = 2) -> str:

@@ -1,35 +1,41 @@
 """Writing reports into folders. The pages are imported on first use, since matplotlib is slow to import."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsemi.errors import InputError
-from fedsemi.files import write_atomically
-from fedsemi.folders import claimed, default_folder, read_folder, write_marker
+from fedsemi.folders import claimed, default_folder, refuse_if_no_marker, write_marker
+from fedsemi.ledger import Ledger
 from fedsemi.report.comparison import Entry, compared_entries, sweep_entries
 from fedsemi.report.tables import rounds_csv, summary_csv
 from fedsemi.result import Result, SweepResult
+from fedsemi.stored import RESULT, read_folder, write_result
 
 if TYPE_CHECKING:
     from fedsemi.report.page import Page
 
 _PAGE = "report.html"
-# Every name that a plot can have. Other files in `plots/` are the user's.
-_PLOT_NAMES = re.compile(
-    r"(leakage|attacks|roc|scores|(gap|(accuracy|loss)-(claimed|audited|accountant))-(round|run)-(client|record))\.svg"
-    r"|canary\.png"
-)
+_CANARY = "plots/canary.png"
 
 
 def write_run_report(result: Result, out: Path | None = None) -> None:
     from fedsemi.report.page import run_page
 
-    folder = out or result.folder
-    write_atomically(folder / "rounds.csv", rounds_csv(result))
-    _write_page(run_page(result), folder)
+    _write_page(run_page(result), {"rounds.csv": rounds_csv(result)}, out or result.folder)
+
+
+def has_report(folder: Path) -> bool:
+    ledger = Ledger(folder)
+    return all(map(ledger.has, [_PAGE, *ledger.names]))
+
+
+def withdraw_report(folder: Path) -> None:
+    """Before the result changes, so that an interruption leaves no page of the earlier one."""
+    ledger = Ledger(folder)
+    for name in (_PAGE, _CANARY):
+        ledger.remove(name)
 
 
 def write_sweep_report(sweep: SweepResult, out: Path | None = None) -> None:
@@ -49,12 +55,25 @@ def rebuild_report(folders: Sequence[Path], out: Path | None) -> Path:
     out = out or source.folder
     with _sole_use(out, source):
         if isinstance(source, Result):
-            write_run_report(source, out)
+            _rebuild_run(source, out)
         else:
             for result in filter(None, (cell.result for cell in source.cells)):
-                write_run_report(result, out / result.folder.name)
+                with _sole_use(out / result.folder.name, result):
+                    _rebuild_run(result, out / result.folder.name)
+            _reword_if_old(source, out)
             write_sweep_report(source, out)
     return out / _PAGE
+
+
+def _rebuild_run(result: Result, out: Path) -> None:
+    _reword_if_old(result, out)
+    write_run_report(result, out)
+
+
+def _reword_if_old(source: Result | SweepResult, out: Path) -> None:
+    """The `result.json` beside a new page quotes no more than the page does."""
+    if source.show_data is None and out.resolve() == source.folder:
+        write_result(source.to_pass_on())
 
 
 def _compare(sources: Sequence[Result | SweepResult], out: Path | None) -> Path:
@@ -70,8 +89,8 @@ def _sole_use(out: Path, source: Result | SweepResult | None) -> Iterator[None]:
     """Of the source's own folder, or of one that is new, empty or holds an earlier report of the same kind."""
     in_place = source is not None and out.resolve() == source.folder
     kind = "comparison" if source is None else "run" if isinstance(source, Result) else "sweep"
-    manifest = "result.json" if in_place else f"{kind}-report.json"
-    with claimed(out, manifest):
+    manifest = RESULT if in_place else f"{kind}-report.json"
+    with claimed(out, manifest, lambda: None if in_place else refuse_if_no_marker(out / manifest)):
         if not in_place:
             write_marker(out / manifest)
         yield
@@ -80,16 +99,16 @@ def _sole_use(out: Path, source: Result | SweepResult | None) -> Iterator[None]:
 def _write_comparison(entries: Sequence[Entry], sweep: SweepResult | None, homes: dict[str, Path], out: Path) -> None:
     from fedsemi.report.page import comparison_page, link
 
-    write_atomically(out / "summary.csv", summary_csv(entries))
     links = {name: link(home / _PAGE, out) for name, home in homes.items() if (home / _PAGE).exists()}
-    _write_page(comparison_page(entries, sweep, links), out)
+    _write_page(comparison_page(entries, sweep, links), {"summary.csv": summary_csv(entries)}, out)
 
 
-def _write_page(page: "Page", folder: Path) -> None:
-    for path in (folder / "plots").glob("*"):
-        if _PLOT_NAMES.fullmatch(path.name) and path.name not in page.plot_files:
-            path.unlink()
-    for name, content in page.plot_files.items():
-        write_atomically(folder / "plots" / name, content)
-    # Last, because a run takes the page as the sign that its report is whole.
-    write_atomically(folder / _PAGE, page.document)
+def _write_page(page: "Page", tables: dict[str, str], folder: Path) -> None:
+    plots = {f"plots/{name}": content for name, content in page.plot_files.items()}
+    # The page comes last, because a run takes it as the sign that its report is whole.
+    files = {**tables, **plots, _PAGE: page.document}
+    ledger = Ledger(folder)
+    for name in ledger.names:
+        if name.startswith("plots/") and name not in files:
+            ledger.remove(name)
+    ledger.write({name: content.encode() if isinstance(content, str) else content for name, content in files.items()})

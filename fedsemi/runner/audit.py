@@ -14,8 +14,9 @@ from fedsemi.audit.games.federated import FederatedGame
 from fedsemi.audit.games.one_run import play_one_run
 from fedsemi.audit.insertion import Insertion, planned_insertions
 from fedsemi.errors import InputError
-from fedsemi.report.write import write_run_report
-from fedsemi.result import Finding, Result, Timing, scores_path
+from fedsemi.notes import Note
+from fedsemi.report.write import has_report, withdraw_report, write_run_report
+from fedsemi.result import Finding, Private, Result, Timing, scores_path
 from fedsemi.runner.analysis import Analyst, Reading, predicted_epsilon, refuse_if_blind, refuse_if_blown_up
 from fedsemi.runner.blocks import SIDES, Arrays, save_arrays
 from fedsemi.runner.folder import RunFolder, identity_of
@@ -55,7 +56,12 @@ def run_audit(subject: Subject, calibration_stated: bool, path: Path, command: C
         # A sweep that has grown asks more of a refutation than the one for which this cell stopped.
         if result and not (result.stopped_early and verdict_of(result.p_value, command.cells) != "refuted"):
             command.progress.say("This audit is already finished.")
-            if not (path / "report.html").exists():
+            if result.show_data != scenario.report.show_data:
+                result = result.worded(scenario.report.show_data)
+                withdraw_report(path)
+                folder.finish(scenario, result)
+            folder.restore_scenario(scenario)
+            if not has_report(path):
                 write_run_report(result)
             return result
         folder.begin(scenario)
@@ -63,7 +69,7 @@ def run_audit(subject: Subject, calibration_stated: bool, path: Path, command: C
             command.workers.warm_up()
         site = Site(path, command.workers.device, command.workers.threads(True), command.progress, command.trunks)
         result = _Audit(description, scenario, subject.train(site), folder, command).run(began)
-        (path / "report.html").unlink(missing_ok=True)
+        withdraw_report(path)
         folder.finish(scenario, result)
         with command.progress.stage("Writing the report"):
             write_run_report(result)
@@ -123,6 +129,11 @@ class _Audit:
         stopped_early = scenario.audit.stop_early and cut_short
         rows = [reading.row for reading in readings]
         exceeded = guarantee is not None and headline > guarantee.epsilon
+        notes = outcome_notes(scenario, self.description.claim, rows, self.looks, stopped_early, first, last)
+        private = Private(
+            notes=[*map(Note, (*notes, *self.description.notes)), *self.description.data_notes],
+            findings=list(self.findings),
+        )
         return Result(
             verdict=verdict,
             exceeded=None if verdict != "refuted" else "epsilon" if exceeded else "curve",
@@ -133,17 +144,15 @@ class _Audit:
             claim=self.description.claim,
             training=self.description.training.model_copy(update=self.training),
             rows=rows,
-            findings=list(self.findings),
-            notes=[
-                *outcome_notes(scenario, self.description.claim, rows, self.looks, stopped_early, first, last),
-                *self.description.notes,
-            ],
+            findings=[],
+            notes=[],
             stopped_early=stopped_early,
             predicted_by_round=predicted,
             timing=Timing(total_s=time.perf_counter() - began, trials_s=self.workers.trials_s - trials_before),
             versions=_versions(),
             folder=self.folder.path.resolve(),
-        )
+            private=private,
+        ).worded(scenario.report.show_data)
 
     def _insertions(self) -> tuple[list[Insertion], dict[int, float] | None]:
         scenario = self.scenario

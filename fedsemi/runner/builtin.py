@@ -52,6 +52,7 @@ class BuiltinSubject:
             self.inputs.fingerprints,
             self.inputs.facts | {"memory_bytes": memory},
             list(self._notes()),
+            self.inputs.raw_split.notes,
         )
 
     def train(self, site: Site) -> FederatedGame:
@@ -62,7 +63,7 @@ class BuiltinSubject:
             {name: value for name, value in identity.items() if not name.startswith(("audit.", "canary."))}
         )
         if trunk.rounds_saved() <= rounds and key in site.trunks:
-            trunk.copy_from(site.trunks[key])
+            trunk.copy_from(site.trunks[key], rounds)
         if trunk.rounds_saved() <= rounds:
             self._train_trunk(system, trunk, site)
         site.trunks[key] = site.folder
@@ -92,7 +93,6 @@ class BuiltinSubject:
         if scenario.privacy.mechanism == "distributed" and (aborted := abort_rate(scenario)) > 0.05:
             yield f"{aborted:.0%} of rounds have too few replies and are aborted. That lowers accuracy and the bound."
         yield from idle_notes(scenario)
-        yield from self.inputs.raw_split.notes
         spans = scenario.audit.horizon not in (1, "auto") or scenario.audit.release_every > 1
         if scenario.audit.game == "replay" and (spans or scenario.privacy.mechanism == "ftrl" or scenario.sampled):
             yield "In every replayed round, the clients' updates are those made from the trunk's model of that round."

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from fedsemi.errors import AuditError, InputError
 from fedsemi.federation.threads import one_thread_per_task
-from fedsemi.files import write_atomically
-from fedsemi.folders import SWEEP_MANIFEST, claimed, default_folder, write_marker
+from fedsemi.folders import claimed, default_folder, refuse_if_other_sweep, short_hash, write_marker
 from fedsemi.grouping import grouped
 from fedsemi.report.write import write_sweep_report
 from fedsemi.result import Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
@@ -25,6 +24,8 @@ from fedsemi.scenario.load import Draft
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.sweep import Cell
 from fedsemi.stats.looks import verdict_of
+from fedsemi.stored import SWEEP_MANIFEST, write_result
+from fedsemi.visible import visible
 
 
 def check_one(draft: Draft, scenario: Scenario) -> Plan:
@@ -51,17 +52,23 @@ def run_sweep(draft: Draft, cells: list[Cell], out: Path | None, progress: Progr
         with progress.stage(f"Checking {len(cells)} cells"):
             descriptions = _describe(draft, order, cache)
         path = out or default_folder(draft.name, _grid_identity(draft))
-        with claimed(path, SWEEP_MANIFEST):
+        grid = short_hash(_grid_identity(draft))
+
+        def refuse() -> None:
             for name, description in descriptions.items():
                 refuse_if_other(path / name, audit_identity(description))
-            write_marker(path / SWEEP_MANIFEST)
+            refuse_if_other_sweep(path, grid, descriptions)
+
+        with claimed(path, SWEEP_MANIFEST, refuse):
+            write_marker(path / SWEEP_MANIFEST, grid=grid)
             outcomes = {}
             for place, cell in enumerate(order, 1):
                 progress.say(f"Cell {place} of {len(cells)}: {cell.label}")
                 outcomes[cell.folder_name] = _run_cell(draft, cell, cache, path, command)
             timing = Timing(total_s=time.perf_counter() - began, trials_s=command.workers.trials_s)
             sweep = _sweep_result([outcomes[cell.folder_name] for cell in cells], timing, path)
-            write_atomically(path / "result.json", sweep.to_json() + "\n")
+            sweep = sweep.worded(all(cell.scenario.report.show_data for cell in cells))
+            write_result(sweep)
             write_sweep_report(sweep)
     return sweep
 
@@ -108,11 +115,11 @@ def _run_cell(draft: Draft, cell: Cell, cache: InputCache, path: Path, command: 
         stated = cell.scenario.audit.states("calibration_trials")
         result = run_audit(subject, stated, path / cell.folder_name, command, began)
     except (InputError, AuditError) as error:
-        failure = str(error)
+        failure = visible(error) or type(error).__name__
     except OSError:
         raise
     except Exception:
-        failure = traceback.format_exc()
+        failure = visible(traceback.format_exc())
     if failure:
         command.progress.say(f"This cell failed, and the others go on. {failure}", logging.ERROR)
     return SweepCell(name=cell.folder_name, settings=for_json(cell.settings), result=result, error=failure)
@@ -133,6 +140,7 @@ def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepRe
 
 
 def _grid_identity(draft: Draft) -> object:
-    """All but the values on the axes, the trial count and `[compute]`, so that changing those resumes."""
+    """All but the values on the axes, the trial count, `[compute]` and `[report]`, so that changing those resumes."""
     fixed = draft.overridden({"audit.trials": 0, "compute": {}, "sweep": {}}).values
+    fixed.pop("report", None)
     return [fixed, sorted(draft.values["sweep"])]

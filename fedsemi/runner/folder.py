@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ import tomli_w
 
 from fedsemi import __version__
 from fedsemi.errors import InputError
-from fedsemi.files import PARTIAL_SUFFIX, write_atomically
-from fedsemi.folders import MANIFEST, claimed, read_json, read_result
-from fedsemi.result import FORMAT, Result
+from fedsemi.files import FILE_MODE, write_atomically
+from fedsemi.folders import LOG, UNCHANGED, claimed, stored_files
+from fedsemi.ledger import Ledger
+from fedsemi.result import FORMAT, Result, read_scenario
 from fedsemi.runner.progress import logger
 from fedsemi.scenario.inputs import uses_files
 from fedsemi.scenario.schema import Scenario
+from fedsemi.stored import MANIFEST, read_json, read_result, write_result
+from fedsemi.visible import visible
 
 # They change how much is measured, but not what.
 _NOT_IDENTITY = ("audit.trials", "audit.calibration_trials")
@@ -37,9 +40,18 @@ def write_scenario(folder: Path, scenario: Scenario) -> None:
     values = scenario.as_dict()
     names_files = uses_files(scenario.data, scenario.model) or scenario.flower.in_use
     values["base"] = Path(os.path.relpath(scenario.base, folder.resolve())).as_posix() if names_files else "."
-    write_atomically(
-        folder / "scenario.toml", tomli_w.dumps({key: value for key, value in values.items() if value != {}})
-    )
+    content = tomli_w.dumps({key: value for key, value in values.items() if value != {}}).encode()
+    ledger = Ledger(folder)
+    # The user may have edited the stored scenario and be running it. Then it is right as it is.
+    if ledger.may_write("scenario.toml", content) or not _holds_scenario(folder, scenario):
+        ledger.write({"scenario.toml": content})
+
+
+def _holds_scenario(folder: Path, scenario: Scenario) -> bool:
+    with suppress(InputError):
+        stored = read_scenario(folder)
+        return (stored.settings(), stored.report) == (scenario.settings(), scenario.report)
+    return False
 
 
 class RunFolder:
@@ -50,8 +62,7 @@ class RunFolder:
     @contextmanager
     def opened(cls, path: Path, identity: dict[str, Any]) -> Iterator["RunFolder"]:
         """Start a folder, or resume one that belongs to these very settings, data and code."""
-        with claimed(path, MANIFEST):
-            refuse_if_other(path, identity)
+        with claimed(path, MANIFEST, lambda: refuse_if_other(path, identity)):
             fresh = {
                 "format": FORMAT,
                 "fedsemi": __version__,
@@ -59,11 +70,9 @@ class RunFolder:
                 "looks": [],
                 "chosen": {},
             }
-            folder = cls(path, read_json(path / MANIFEST) if (path / MANIFEST).exists() else fresh)
+            folder = cls(path, read_json(path / MANIFEST, UNCHANGED) if (path / MANIFEST).exists() else fresh)
             folder._save()
-            for leftover in path.rglob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
-            with _logging_to(path / "run.log"):
+            with _logging_to(path / LOG):
                 yield folder
 
     def chosen_once(self, name: str, choose: Callable[[], Any]) -> Any:
@@ -78,8 +87,13 @@ class RunFolder:
         return [*self._manifest["looks"], trials].index(trials) + 1
 
     def finished_result(self, trials: int) -> Result | None:
-        done = self._manifest.get("finished") == trials and (self.path / "result.json").exists()
-        return read_result(self.path) if done else None
+        """None also if a stored file is missing or cut short: the audit then makes it again from its trials."""
+        sizes = self._manifest.get("sizes")
+        if self._manifest.get("finished") == trials and sizes and sizes.items() <= self._sizes().items():
+            with suppress(InputError):
+                result = read_result(self.path)
+                return result if result.private else None
+        return None
 
     def begin(self, scenario: Scenario) -> None:
         if not (self.path / "result.json").exists():
@@ -90,8 +104,15 @@ class RunFolder:
         looks = list(dict.fromkeys([*self._manifest["looks"], scenario.audit.trials]))
         self._save(looks=looks, finished=None)
         write_scenario(self.path, scenario)
-        write_atomically(self.path / "result.json", result.to_json() + "\n")
-        self._save(finished=scenario.audit.trials)
+        write_result(result)
+        self._save(finished=scenario.audit.trials, sizes=self._sizes())
+
+    def restore_scenario(self, scenario: Scenario) -> None:
+        if not _holds_scenario(self.path, scenario):
+            write_scenario(self.path, scenario)
+
+    def _sizes(self) -> dict[str, int]:
+        return {path.relative_to(self.path).as_posix(): path.stat().st_size for path in stored_files(self.path)}
 
     def _save(self, **changes: Any) -> None:
         self._manifest |= changes
@@ -102,11 +123,13 @@ def refuse_if_other(path: Path, identity: dict[str, Any]) -> None:
     """A folder that belongs to other settings, data or code is never written to."""
     if not (path / MANIFEST).exists():
         return
-    manifest, advice = read_json(path / MANIFEST), "Nothing was changed. Choose another --out."
+    manifest = read_json(path / MANIFEST, f"It records the settings and the looks, so restore it. {UNCHANGED}")
+    if not {"fedsemi", "identity", "looks", "chosen"} <= set(manifest):
+        raise InputError(f"{path / MANIFEST} was not written by fedsemi. {UNCHANGED}")
     if manifest.get("fedsemi") != __version__:
         raise InputError(
             f"{path} was written by fedsemi {manifest.get('fedsemi')}, whose trials cannot be mixed with this "
-            f"version's. `fedsemi report` still opens it. {advice}"
+            f"version's. `fedsemi report` still opens it. {UNCHANGED}"
         )
     stored = manifest["identity"]
     changed = [key for key in stored | identity if stored.get(key) != identity.get(key)]
@@ -117,11 +140,12 @@ def refuse_if_other(path: Path, identity: dict[str, Any]) -> None:
     ]
     if changed:
         differences = settings or [f"  the {key.removeprefix('fingerprint.')} changed" for key in changed]
-        raise InputError("\n".join([f"{path} belongs to another audit:", *differences, advice]))
+        raise InputError("\n".join([f"{path} belongs to another audit:", *differences, UNCHANGED]))
 
 
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
+    path.touch(FILE_MODE)
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     level, propagate = logger.level, logger.propagate
@@ -131,7 +155,7 @@ def _logging_to(path: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        logger.error("Stopped: %s", str(error) or type(error).__name__)
+        logger.error("Stopped: %s", visible(error) or type(error).__name__)
         raise
     finally:
         logger.removeHandler(handler)

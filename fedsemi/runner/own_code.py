@@ -25,6 +25,7 @@ from fedsemi.result import Training, insertion_name
 from fedsemi.runner.inputs import InputCache, Inputs
 from fedsemi.runner.plan import resolved_for, with_inputs
 from fedsemi.runner.subject import Description, Site
+from fedsemi.runner.trunk import is_whole
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.unused import idle_notes
 from fedsemi.stats.accounting import Exposure, Guarantee
@@ -139,7 +140,7 @@ class OwnCodeSubject:
 def _save_snapshot(site: Site, round_: int, record: "ArrayRecord") -> None:
     path = site.folder / "snapshots" / f"{insertion_name(round_)}.safetensors"
     content = save({name: np.array(array.numpy(), order="C") for name, array in record.items()})
-    if path.exists() and path.read_bytes() != content and any(site.folder.glob("trials/*/*.npz")):
+    if is_whole(path) and path.read_bytes() != content and any(site.folder.glob("trials/*/*.npz")):
         raise InputError(
             f"{site.folder} cannot be resumed: your code gave another model after round {round_} than it did before, "
             "so new trials would not match the saved ones. It reads data that has changed, or has randomness that "

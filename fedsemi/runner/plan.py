@@ -59,5 +59,5 @@ def plan_of(description: Description) -> Plan:
         training=description.training,
         facts=description.facts,
         work=work | {"attacks": audit.attacks} | counts,
-        notes=description.notes,
+        notes=[*description.notes, *(note.worded(show_data=True) for note in description.data_notes)],
     )

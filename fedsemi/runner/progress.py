@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
+from fedsemi.visible import visible
+
 logger = logging.getLogger("fedsemi")
 logger.addHandler(logging.NullHandler())
 Advance = Callable[[float], None]
@@ -19,12 +21,14 @@ class Progress:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, emoji=False)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
+        message = visible(message)
         logger.log(level, message)
         self._console.print(message, soft_wrap=True)
 
     @contextmanager
     def stage(self, title: str, total: float | None = None) -> Iterator[Advance]:
         """A bar on a terminal; elsewhere a line now and then."""
+        title = visible(title)
         logger.info(title)
         if self._console.is_terminal and not self._console.quiet:
             columns = (

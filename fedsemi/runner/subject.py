@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from fedsemi.audit.games.base import Game
+from fedsemi.notes import Note
 from fedsemi.result import Claim, Training
 from fedsemi.runner.progress import Progress
 from fedsemi.scenario.schema import Scenario
@@ -37,6 +38,8 @@ class Description:
     """Hashes of the data and code, under names fit for a message."""
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    data_notes: tuple[Note, ...] = ()
+    """How the data was read."""
 
     @property
     def claim(self) -> Claim:

@@ -1,11 +1,11 @@
 """The trials of one insertion: those that are saved are read, and the rest are run."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from fedsemi.audit.games.base import Game, Prepared
 from fedsemi.audit.insertion import Insertion
@@ -54,9 +54,10 @@ class InsertionTrials:
         return store.read(trials)
 
     def about(self) -> About:
-        if not self._about_path.exists():
+        try:
+            return About.model_validate_json(self._about_path.read_bytes())
+        except (FileNotFoundError, ValidationError):
             return _about(self._prepared)
-        return About.model_validate(json.loads(self._about_path.read_bytes()))
 
     @property
     def _about_path(self) -> Path:

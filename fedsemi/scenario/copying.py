@@ -1,5 +1,6 @@
 """Copying a shipped scenario out, to edit."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ def copy_shipped(name: str, folder: Path) -> list[Path]:
     source = find_shipped(name)
     copies = {folder / path.relative_to(source.parent): path.read_bytes() for path in [source, *_named_files(source)]}
     for target, content in copies.items():
-        if target.exists() and (target.is_dir() or target.read_bytes() != content):
+        if os.path.lexists(target) and not (target.is_file() and target.read_bytes() == content):
             raise InputError(f"{target} exists, and differs from the shipped file. Move it, or choose another --out.")
     for target, content in copies.items():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
     return list(copies)
 
 

@@ -162,6 +162,13 @@ class Mean(Table):
     """m, the target's squared Mahalanobis distance from the mean."""
 
 
+class Report(Table):
+    """What `result.json` and the report hold. It never changes what is measured."""
+
+    show_data: bool = False
+    """Let them quote cells, categories and client names, and picture the canary, which may be real rows."""
+
+
 class Compute(Table):
     """Where trials run. It never changes what is measured."""
 
@@ -194,6 +201,7 @@ class Scenario(Table):
     sweep: dict[str, Any] = {}
     """A grid: each key, such as `"privacy.noise_multiplier"`, with a list of its values. Keys that move
     together share an axis: `"training.rounds, data.clients" = [[2, 2], [5, 5]]`."""
+    report: Report = Report()
     compute: Compute = Compute()
 
     @property
@@ -232,7 +240,7 @@ class Scenario(Table):
         """By dotted key, every value that can change what is measured."""
         settings: dict[str, Any] = {}
         for name, value in self.model_dump(
-            exclude={"base", "compute", "sweep"}, exclude_none=True, warnings=False
+            exclude={"base", "compute", "report", "sweep"}, exclude_none=True, warnings=False
         ).items():
             settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
         return settings
