@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsemi.data.dataset import Dataset, Features, Labels, Rows
-from fedsemi.data.labels import numeric_labels, text_labels
-from fedsemi.data.limits import check_file, check_size, check_values
+from fedsemi.data.labels import STRAY_FRACTION, numeric_labels, stray_fractions, text_labels
+from fedsemi.data.limits import check_file, check_values, unpacked_size
 from fedsemi.errors import InputError
 from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
@@ -26,8 +26,7 @@ _RAGGED = "Give one array of equal rows, with a vector `clients` that says who h
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
     check_file(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), path)
+        unpacked_size(path)
         with np.load(path, allow_pickle=False) as arrays:
             return {name: np.asarray(array) for name, array in arrays.items()}
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -146,6 +145,8 @@ def _labels(y: NDArray[Any], data: Data, origin: str) -> tuple[Labels, tuple[str
     if y.dtype.kind not in "biuf":
         raise InputError(f"{where} is {y.dtype}. Give a number or a text for every row.")
     _refuse_unless_finite(y, "labels", origin)
+    if (stray := stray_fractions(y[:, 0].astype(np.float64), data)).any():
+        raise InputError(f"{where} of row {stray.argmax()} (counted from 0), {y[stray.argmax(), 0]}, {STRAY_FRACTION}")
     return numeric_labels(y[:, 0].astype(np.float64), data, where, indices=True)
 
 

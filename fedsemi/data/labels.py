@@ -10,6 +10,20 @@ from fedsemi.data.limits import MAX_CLASSES
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import Data
 
+STRAY_FRACTION = "is a fraction among classes. Correct it; for a continuous label, set data.classes = 0."
+# A measured label has more fractions than this share of its rows.
+_STRAY_SHARE = 0.1
+
+
+def stray_fractions(values: NDArray[np.float64], data: Data) -> NDArray[np.bool_]:
+    """The few labels that would turn classes into a continuous label."""
+    fraction = values != np.round(values)
+    if data.classes != 0 and 0 < fraction.sum() <= max(_STRAY_SHARE * len(values), 1):
+        classes = len(np.unique(values[~fraction]))
+        if classes > 1 and not _too_many(classes, len(values)):
+            return fraction
+    return np.zeros(len(values), bool)
+
 
 def numeric_labels(
     values: NDArray[np.number], data: Data, where: str, indices: bool
@@ -36,10 +50,14 @@ def text_labels(codes: Rows, names: Sequence[str], data: Data, where: str) -> tu
     return np.argsort(order)[codes], tuple(names[index] for index in order)
 
 
+def _too_many(classes: int, rows: int) -> bool:
+    return classes > MAX_CLASSES or (classes > 20 and classes > rows / 2)
+
+
 def _check_classes(classes: int, rows: int, where: str) -> None:
     if classes < 2:
         raise InputError(f"{where} has one class only, so there is nothing to learn. Use another label.")
-    if classes > MAX_CLASSES or (classes > 20 and classes > rows / 2):
+    if _too_many(classes, rows):
         raise InputError(
             f"{where} has {classes:,} classes in {rows:,} rows; the limit is {MAX_CLASSES:,}, and half the "
             'rows. For a continuous label, use model.kind = "linear" or data.classes = 0.'

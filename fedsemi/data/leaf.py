@@ -1,7 +1,6 @@
 """LEAF's JSON: `users`, `num_samples` and `user_data`, in any number of shards."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,12 @@ from numpy.typing import NDArray
 
 from fedsemi.data.arrays import array_dataset, as_array
 from fedsemi.data.dataset import Dataset
-from fedsemi.data.limits import check_file, check_size
+from fedsemi.data.limits import check_size
+from fedsemi.data.text import read_json
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import Data
 
+_Reader = Callable[[Path], list[Any]]
 _Part = tuple[NDArray[Any], NDArray[Any], NDArray[np.str_]]
 
 
@@ -27,19 +28,23 @@ def shards(path: Path) -> tuple[list[Path], list[Path]]:
     return sorted(path.glob("*.json")), []
 
 
-def read_leaf(path: Path, data: Data) -> Dataset:
+def is_leaf(values: list[Any]) -> bool:
+    return len(values) == 1 and isinstance(values[0], dict) and not {"users", "user_data"}.isdisjoint(values[0])
+
+
+def read_leaf(path: Path, data: Data, read: _Reader = read_json) -> Dataset:
     training, test = shards(path)
     check_size(sum(shard.stat().st_size for shard in training + test), path)
-    features, labels, users = _joined(training)
-    held_out = _joined(test)[:2] if test else None
+    features, labels, users = _joined(training, read)
+    held_out = _joined(test, read)[:2] if test else None
     return array_dataset(features, labels, data, str(path), users, held_out)
 
 
-def _joined(paths: list[Path]) -> _Part:
+def _joined(paths: list[Path], read: _Reader) -> _Part:
     features: list[NDArray[Any]] = []
     labels, users = [], []
     for path in paths:
-        for user, x, y in _users(path):
+        for user, x, y in _users(path, read(path)):
             if features and x.shape[1:] != features[0].shape[1:]:
                 raise InputError(
                     f"{path}, user {user!r} has rows of shape {x.shape[1:]}, and earlier ones have "
@@ -53,16 +58,13 @@ def _joined(paths: list[Path]) -> _Part:
     return np.concatenate(features), np.concatenate(labels), np.repeat(users, [len(y) for y in labels])
 
 
-def _users(path: Path) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
-    check_file(path)
+def _users(path: Path, values: list[Any]) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
     try:
-        shard = json.loads(path.read_bytes())
+        (shard,) = values
         stated = dict(zip(map(str, shard["users"]), shard.get("num_samples", ()), strict=False))
         users = dict.fromkeys([*map(str, shard["users"]), *shard["user_data"]])
         samples = [(user, list(shard["user_data"][user]["x"]), list(shard["user_data"][user]["y"])) for user in users]
-    except (ValueError, RecursionError, OSError) as error:
-        raise InputError(f"{path} cannot be read as JSON: {error}. Write it again.") from None
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
         lacks = f" It lacks {error}." if isinstance(error, KeyError) else ""
         raise InputError(
             f"{path} is not in LEAF's form.{lacks} It needs `users`, and `user_data` with x and y for each."

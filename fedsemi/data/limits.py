@@ -1,5 +1,6 @@
 """The largest data that fedsemi takes. Each limit is checked before the memory is claimed."""
 
+import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,19 @@ def check_size(size: int, origin: str | Path) -> None:
             f"{origin} holds {size / 2**30:,.1f} GiB, and the limit is {MAX_FILE_BYTES >> 30} GiB. "
             "Use a sample of its rows."
         )
+
+
+def unpacked_size(path: Path) -> int:
+    """What a zip archive holds, checked against the limit. `zipfile` unpacks no more than a member declares."""
+    with zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+    check_size(size, path)
+    return size
+
+
+def check_columns(columns: int, origin: str | Path) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{origin} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def check_values(rows: int, width: int, origin: str | Path) -> None:

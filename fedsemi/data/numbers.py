@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsemi.data.table import Table
 
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", ".")
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "none", "unknown", "missing", "?", "-", "–", "—", ".")
 _SPACES = r" '\x{a0}\x{202f}"
 _GROUPING = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
 _NUMBER = {
@@ -18,6 +18,21 @@ _NUMBER = {
     for mark, group in _GROUPING.items()
 }
 _SAMPLE = 1000
+
+_CURRENCIES = (
+    "USD EUR JPY GBP CNY RMB AUD CAD CHF HKD SGD SEK KRW NOK NZD INR MXN TWD ZAR BRL DKK PLN THB ILS IDR CZK AED TRY "
+    "HUF CLP SAR PHP MYR COP RUB RON ARS EGP NGN KES PKR BDT VND UAH kr Rs Rp Fr"
+)
+_DIGITS = rf"(\d+([.,{_SPACES}]\d{{3}})*([.,]\d+)?|[.,]\d+)"
+_PREFIX = rf"([A-Z]{{0,3}}\p{{Sc}}|({_CURRENCIES.replace(' ', '|')})\.?)"
+_UNIT = r"([)+*-]|[%‰°\p{Sc}\pL][%°²³/.\p{Sc}\pL]*([ /]\pL+)?[23]?)"
+# A number with a currency, a unit or an accountant's sign; or an amount with cents after any word.
+_DRESSED = (
+    rf"^([(<>≤≥~=']*[-+−]?{_PREFIX}?[{_SPACES}]?[-+−]?{_DIGITS}[{_SPACES}]?{_UNIT}?"
+    rf"|\pL{{3,}}[{_SPACES}]?[-+−]?[\d.,]+[.,]\d\d)$"
+)
+# Seats, stages and ranks, like 12B, 3a and 2nd.
+_NUMBERED_CODE = r"^\d+([A-Za-fh-ln-z]|st|nd|rd|th)$"
 
 
 class Numbers(NamedTuple):
@@ -47,6 +62,22 @@ def read_numbers(table: Table, column: int, decimal: str | None = None, fix: str
     values[numeric.to_numpy()] = plain.cast(pa.float64()).to_numpy()
     missing = pc.is_in(pc.ascii_lower(cells), pa.array(MISSING))
     return Numbers(values, ~pc.or_(numeric, missing).to_numpy())
+
+
+def holds_numbers(table: Table, column: int, numbers: Numbers) -> bool:
+    """Whether most of a column's cells, or most of its distinct cells, are numbers, perhaps with a unit. The
+    second finds numbers among which one word for "missing" prevails."""
+    if not numbers.foreign.any():
+        return True
+    texts, counts = pc.value_counts(table.text(column).filter(numbers.foreign)).flatten()
+    dressed = pc.match_substring_regex(texts, _DRESSED)
+    # One letter after every number is a unit, and several make codes.
+    if len(pc.unique(pc.utf8_slice_codeunits(texts, -1))) > 1:
+        dressed = pc.and_not(dressed, pc.match_substring_regex(texts, _NUMBERED_CODE))
+    dressed, counts = dressed.to_numpy(zero_copy_only=False), counts.to_numpy()
+    plain = numbers.values[~np.isnan(numbers.values)]
+    most_cells = len(plain) + counts[dressed].sum() >= counts[~dressed].sum()
+    return bool(most_cells or len(np.unique(plain)) + dressed.sum() > (~dressed).sum())
 
 
 def _fits(cells: pa.ChunkedArray) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.data.formats import read_table
 from fedsemi.data.numbers import read_numbers
-from fedsemi.data.table import read_table
 from fedsemi.errors import InputError
 
 _MEMBERSHIP = {"true": 1, "yes": 1, "false": 0, "no": 0}

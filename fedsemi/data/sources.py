@@ -10,7 +10,8 @@ from fedsemi.data.arrays import named_arrays, read_npz
 from fedsemi.data.cifar import read_cifar
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.idx import idx_files, read_idx_folder
-from fedsemi.data.leaf import read_leaf, shards
+from fedsemi.data.leaf import is_leaf, read_leaf, shards
+from fedsemi.data.text import read_json
 from fedsemi.errors import InputError
 from fedsemi.scenario.inputs import NAMED_SOURCES, Data, located
 from fedsemi.seeds import numpy_rng
@@ -43,7 +44,7 @@ DOWNLOADS = {
     ),
 }
 _NOT_READ = {
-    (".xlsx", ".xls", ".ods"): 'Save the sheet as "CSV UTF-8".',
+    (".xls", ".xlsb", ".ods", ".numbers"): "Save it as .xlsx or CSV.",
     (".pkl", ".pickle", ".pt", ".pth", ".joblib"): "Loading it could run code. Save it with numpy.savez.",
     (".npy",): "Save features and labels together, with numpy.savez(path, x=..., y=...).",
     (".gz", ".zip", ".bz2", ".xz", ".tgz"): "Unpack it first.",
@@ -93,7 +94,7 @@ def _file(path: Path, data: Data) -> Dataset:
     if name.endswith(".npz"):
         return named_arrays(read_npz(path), data, str(path))
     if name.endswith(".json"):
-        return read_leaf(path, data)
+        return _json(path, data)
     if name.startswith("cifar") and name.endswith((".tar.gz", ".tgz")):
         return read_cifar(path, data)
     for suffixes, fix in _NOT_READ.items():
@@ -102,6 +103,16 @@ def _file(path: Path, data: Data) -> Dataset:
     from fedsemi.data.tabular import read_tabular
 
     return read_tabular(path, data)
+
+
+def _json(path: Path, data: Data) -> Dataset:
+    values = read_json(path)
+    if is_leaf(values):
+        return read_leaf(path, data, lambda _: values)
+    from fedsemi.data.records import from_records
+    from fedsemi.data.tabular import tabular_dataset
+
+    return tabular_dataset(from_records(values, str(path)), data, data.label_column or "label")
 
 
 def _digits() -> Dataset:

@@ -6,19 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fedsemi.data.dataset import Columns, Dataset, Labels, NumberColumn, Rows, TextColumn
-from fedsemi.data.labels import numeric_labels, text_labels
+from fedsemi.data.formats import read_table
+from fedsemi.data.labels import STRAY_FRACTION, numeric_labels, stray_fractions, text_labels
 from fedsemi.data.limits import check_file
-from fedsemi.data.numbers import MISSING, Numbers, read_numbers
-from fedsemi.data.table import Table, read_table
+from fedsemi.data.numbers import MISSING, holds_numbers, read_numbers
+from fedsemi.data.table import NUMERAL, Table
+from fedsemi.data.totals import refuse_named_totals, refuse_sums
 from fedsemi.errors import InputError
 from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 
 _PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
-# A number with a currency, a unit or an accountant's sign.
-_DRESSED_NUMBER = r"^[(<>~]?\p{Sc}? ?[-+]?\d+([.,]\d{3})*([.,]\d+)?(\)|-| ?[%\p{Sc}]| [\pL°][\pL°/]*|[kmc]?[gm])?$"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -40,66 +41,67 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     textual = {table.find(name, "data.text_columns") for name in data.text_columns}
     if label == client:
         raise InputError(f"data.client_column: {table.names[label]!r} is the label. Name another column.")
-    _refuse_totals(table)
+    refuse_named_totals(table, client)
     if client is not None and data.header:
         _refuse_second_header(table, label, client)
-
-    notes: list[Note] = []
-    titles = _titles(table, label)
-    labels, classes = _labels(table, label, data, label in textual, titles[label], notes)
-    owners = None if client is None else _names(table, client, "names no client", titles[client], notes)[0]
-    columns: Columns = []
-    for index, name in enumerate(table.names):
-        if index in dropped or index in (label, client):
-            continue
-        if not name:
+    features = [index for index in range(len(table.names)) if index not in dropped and index not in (label, client)]
+    if not features:
+        raise InputError(f"{table.origin} has no column left to learn from. Keep at least one feature.")
+    for index in features:
+        if not table.names[index]:
             raise InputError(
                 f"{table.origin}, column {index + 1} has values and no name. Name it, or leave it out with "
                 'data.drop_columns = [""].'
             )
-        numbers = None if index in textual else _numbers_unless_text(table, index, data)
-        if numbers is None:
+    numbers = {
+        index: values
+        for index in (*features, label)
+        if index not in textual and (values := _numbers_unless_text(table, index, data)) is not None
+    }
+    refuse_sums(table, numbers)
+
+    notes: list[Note] = []
+    titles = _titles(table, label)
+    labels, classes = _labels(table, label, data, numbers.get(label), titles[label], notes)
+    owners = None if client is None else _names(table, client, "names no client", titles[client], notes)[0]
+    columns: Columns = []
+    for index in features:
+        if index in numbers:
+            columns.append(NumberColumn(titles[index], numbers[index]))
+        else:
             codes, texts = table.categories(index)
             notes += _near_twins(titles[index], texts)
             columns.append(TextColumn(titles[index], codes))
-        else:
-            columns.append(NumberColumn(titles[index], numbers.values))
-    if not columns:
-        raise InputError(f"{table.origin} has no column left to learn from. Keep at least one feature.")
     return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes))
 
 
 def _titles(table: Table, label: int) -> list[Note]:
     """What notes call the columns. If the label's name could be a label, the header may be a row of data."""
     name = table.names[label]
-    if re.fullmatch(r"[-+\d.,]+", name) or pc.any(pc.equal(table.text(label), name)).as_py():
+    if NUMERAL.fullmatch(name) or pc.any(pc.equal(table.text(label), name)).as_py():
         return [Note(f"#{index + 1}", own) for index, own in enumerate(table.names)]
     return [Note(own) for own in table.names]
 
 
-def _numbers_unless_text(table: Table, column: int, data: Data) -> Numbers | None:
-    """A column is text if most of its cells are. Stray text among numbers is a fault, and retypes nothing."""
+def _numbers_unless_text(table: Table, column: int, data: Data) -> NDArray[np.float64] | None:
+    """Stray text among numbers is a fault, and retypes nothing."""
     numbers = read_numbers(table, column, data.decimal, 'Set data.decimal to "." or ",".')
-    if foreign := int(numbers.foreign.sum()):
-        cells = table.text(column).filter(numbers.foreign)
-        dressed = pc.sum(pc.match_substring_regex(cells, _DRESSED_NUMBER)).as_py()
-        if np.count_nonzero(~np.isnan(numbers.values)) + dressed < foreign - dressed:
-            return None
-        table.refuse(
-            column,
-            numbers.foreign,
-            "is not a plain number, in a column of numbers. Correct or empty the cell, or list the column in "
-            "data.text_columns or data.drop_columns.",
-        )
+    if not holds_numbers(table, column, numbers):
+        return None
+    table.refuse(
+        column,
+        numbers.foreign,
+        "is not a plain number, in a column of numbers. Keep the number alone or empty the cell, or list the "
+        "column in data.text_columns or data.drop_columns.",
+    )
     table.refuse(column, np.abs(numbers.values) > _LARGEST, "is too large. Correct or empty the cell.")
-    return numbers
+    return numbers.values
 
 
 def _labels(
-    table: Table, column: int, data: Data, textual: bool, title: Note, notes: list[Note]
+    table: Table, column: int, data: Data, numbers: NDArray[np.float64] | None, title: Note, notes: list[Note]
 ) -> tuple[Labels, tuple[str, ...] | None]:
     where = f"{table.origin}, column {table.names[column]!r}"
-    numbers = None if textual else _numbers_unless_text(table, column, data)
     if numbers is None:
         codes, names = _names(table, column, "is no label", title, notes)
         notes += [
@@ -113,10 +115,11 @@ def _labels(
         return text_labels(codes, names, data, where)
     table.refuse(
         column,
-        np.isnan(numbers.values),
+        np.isnan(numbers),
         "is no label. Fill it in or delete the row; if it is a class, list the column in data.text_columns.",
     )
-    return numeric_labels(numbers.values, data, where, indices=False)
+    table.refuse(column, stray_fractions(numbers, data), STRAY_FRACTION)
+    return numeric_labels(numbers, data, where, indices=False)
 
 
 def _names(table: Table, column: int, problem: str, title: Note, notes: list[Note]) -> tuple[Rows, list[str]]:
@@ -136,7 +139,7 @@ def _near_twins(title: Note, texts: list[str]) -> list[Note]:
         if twin != text:
             return [
                 Note(
-                    f"Column {title.text!r} has texts that differ only in letter case or the like, which are kept apart.",
+                    f"Column {title.text!r} has texts that are spelt nearly alike, which are kept apart.",
                     f"Column {title.worded(True)!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart.",
                 )
             ]
@@ -147,15 +150,3 @@ def _refuse_second_header(table: Table, label: int, client: int) -> None:
     """In files that were joined end to end, its names would pass for a class and a client."""
     named = [pc.equal(table.text(column), table.names[column]).to_numpy() for column in (label, client)]
     table.refuse(label, np.logical_and(*named), "repeats the header. Delete the row.")
-
-
-def _refuse_totals(table: Table) -> None:
-    first_cell = table.columns[0][len(table) - 1].as_py()
-    if isinstance(first_cell, str) and first_cell.casefold().rstrip(":") in (
-        "total",
-        "totals",
-        "grand total",
-    ):
-        same = pc.equal(table.text(0), first_cell).to_numpy()
-        if same.sum() == 1:
-            table.refuse(0, same, "starts a row of totals, which is no record. Delete the row.")

@@ -1,6 +1,7 @@
 import gzip
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from fedsemi.data.split import load_split
@@ -30,3 +31,31 @@ def idx_files():
         files[f"{part}-images-idx3-ubyte.gz"] = encoded(np.tile(rows[:, None, None], (1, 4, 5)))
         files[f"{part}-labels-idx1-ubyte.gz"] = encoded(rows % 3)
     return files
+
+
+@pytest.fixture
+def roles():
+    return {"label_column": "Outcome", "client_column": "site id"}
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "site id": rng.choice(["007", "7", "north/2"], 200),
+            "age": rng.integers(20, 90, 200),
+            "dose": np.where(rng.random(200) < 0.1, np.nan, rng.normal(1200, 400, 200).round(2)),
+            "ward": rng.choice(["Zürich, east", "west", "None"], 200),
+            "Outcome": rng.choice(["well", "ill", "None"], 200),
+        }
+    )
+
+
+@pytest.fixture
+def read(tmp_path, load, roles):
+    def read(text, **keys):
+        (tmp_path / "table.csv").write_bytes(text.encode())
+        return load("table.csv", **roles | keys)
+
+    return read

@@ -44,7 +44,7 @@ def test_a_set_is_downloaded_once_with_progress(server, load, capsys, name, file
     assert load(name, clients=2).fingerprint == load(name, clients=2).fingerprint
     assert len(server.requests) == files
     printed = capsys.readouterr()
-    assert "Downloading" in printed.err and not printed.out
+    assert "100%" in printed.err and not printed.out
 
 
 def test_a_damaged_cached_file_is_fetched_again(server, load, tmp_path):
@@ -53,10 +53,13 @@ def test_a_damaged_cached_file_is_fetched_again(server, load, tmp_path):
     assert load("mnist", clients=2).fingerprint == whole and len(server.requests) == 5
 
 
-@pytest.mark.parametrize("damage", [lambda content: content[:-5], lambda content: content[::-1]])
-def test_a_bad_download_leaves_nothing(server, load, tmp_path, damage):
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [(lambda content: content[:-5], "5 more expected"), (lambda content: content[::-1], "does not match")],
+)
+def test_a_bad_download_leaves_nothing(server, load, tmp_path, damage, words):
     server.damage = damage
-    with pytest.raises(InputError, match="wrong checksum"):
+    with pytest.raises(InputError, match=words):
         load("cifar10")
     assert not list((tmp_path / "cache/cifar10").iterdir())
 

@@ -5,31 +5,6 @@ import pytest
 from fedsemi.data import limits
 from fedsemi.errors import InputError
 
-ROLES = {"label_column": "Outcome", "client_column": "site id"}
-
-
-@pytest.fixture
-def frame():
-    rng = np.random.default_rng(0)
-    return pd.DataFrame(
-        {
-            "site id": rng.choice(["007", "7", "north/2"], 200),
-            "age": rng.integers(20, 90, 200),
-            "dose": np.where(rng.random(200) < 0.1, np.nan, rng.normal(1200, 400, 200).round(2)),
-            "ward": rng.choice(["Zürich, east", "west", "None"], 200),
-            "Outcome": rng.choice(["well", "ill", "None"], 200),
-        }
-    )
-
-
-@pytest.fixture
-def read(tmp_path, load):
-    def read(text, **keys):
-        (tmp_path / "table.csv").write_bytes(text.encode())
-        return load("table.csv", **ROLES | keys)
-
-    return read
-
 
 def grouped(value):
     return f"{value:,.2f}".translate(str.maketrans(",.", ".,"))
@@ -44,7 +19,7 @@ SAVED = {
     "blank rows": lambda frame: frame.to_csv(index=False).replace("\n", "\n\n,,,,\n  \n", 3),
     "title": lambda frame: "Outcome,,,,\n# exported 2024, by site\n\n" + frame.to_csv(index=False),
     "header": lambda frame: frame.rename(columns=lambda name: f" {name.upper()} ").to_csv(index=False),
-    "trailing separator": lambda frame: frame.to_csv(index=False, lineterminator=",\n"),
+    "trailing separator": lambda frame: frame.to_csv(index=False).replace("\n", ",\n"),
     "split accent": lambda frame: frame.to_csv(index=False).replace("ü", "u\u0308", 20),
 }
 
@@ -54,9 +29,9 @@ def test_a_table_as_people_save_it_equals_the_clean_one(frame, read, way):
     assert read(SAVED[way](frame)).fingerprint == read(frame.to_csv(index=False)).fingerprint
 
 
-def test_parquet_equals_csv(frame, read, load, tmp_path):
+def test_parquet_equals_csv(frame, read, load, tmp_path, roles):
     frame.astype({"ward": "category"}).set_axis(range(400, 0, -2)).to_parquet(tmp_path / "t.parquet", index=True)
-    assert load("t.parquet", **ROLES).fingerprint == read(frame.to_csv(index=False)).fingerprint
+    assert load("t.parquet", **roles).fingerprint == read(frame.to_csv(index=False)).fingerprint
 
 
 def test_names_stay_as_written_and_every_row_is_used(frame, read):
