@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsemi.api import check, load, run, trace
-    from fedsemi.errors import AuditError, InputError
-    from fedsemi.result import Result, SweepResult
+    from fedsemi.core.errors import AuditError, InputError
+    from fedsemi.results.result import Result, SweepResult
     from fedsemi.scenario.schema import Scenario
     from fedsemi.stats.bound import Bound, epsilon_lower_bound
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AuditError",
     "Bound",

@@ -10,7 +10,7 @@ from fedsemi.scenario.load import ScenarioLike, read_draft
 from fedsemi.scenario.sweep import expand
 
 if TYPE_CHECKING:
-    from fedsemi.result import Plan, Result, SweepPlan, SweepResult, Trace
+    from fedsemi.results.result import Plan, Result, SweepPlan, SweepResult, Trace
 
 
 def run(
@@ -63,6 +63,6 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
 
 def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
-    from fedsemi.folders import read_folder
+    from fedsemi.results.stored import read_folder
 
     return read_folder(Path(folder).expanduser())

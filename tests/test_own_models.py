@@ -7,7 +7,7 @@ import torch
 from small import CPU
 
 import fedsemi
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.batches import Batch, Shards
 from fedsemi.simulator.local import LocalTraining, Schedule, fastest_trainer
 from fedsemi.simulator.loop_trainer import LoopTrainer
@@ -16,7 +16,7 @@ from fedsemi.simulator.trainer import StepPrivacy
 from fedsemi.runner.inputs import InputCache
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import read_draft
-from fedsemi.usercode import load_object
+from fedsemi.core.usercode import load_object
 
 CODE = """
 import torch

@@ -9,8 +9,8 @@ from fedsemi.core.attack import Attack, Observer, Scorer
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.releases import Releases
 from fedsemi.core.view import View
-from fedsemi.errors import AuditError, InputError
-from fedsemi.usercode import users_code_in
+from fedsemi.core.errors import AuditError, InputError
+from fedsemi.core.usercode import users_code_in
 
 HIT_SUFFIX = ".names_round"
 

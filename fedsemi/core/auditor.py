@@ -12,7 +12,7 @@ from fedsemi.core.reference import Reference
 from fedsemi.core.releases import Releases, step_of
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 
 # By step, the noisy sum that the observer recovers.
 StepSums = dict[int, Tensor]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsemi.seeds import stream
+from fedsemi.core.seeds import stream
 
 # Where the Mersenne Twister's words lie in a CPU generator's state, counted in 64-bit fields.
 _TWISTER = slice(3, 3 + 624)

@@ -14,7 +14,7 @@ from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
 from fedsemi.core.workspace import Workspace
-from fedsemi.notes import Note
+from fedsemi.core.notes import Note
 
 # A test loss that has grown by this factor is no longer that of a model that learns.
 DIVERGED_FACTOR = 20

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import functional
 
-from fedsemi.errors import DivergedError
+from fedsemi.core.errors import DivergedError
 
 
 def norms_of(vectors: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedsemi.data.arrays import array_dataset
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_file, check_size
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.scenario.inputs import Data
 
 _BATCH = re.compile(r"(.*/)?(data_batch_\d|test_batch)")

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from fedsemi.data.dataset import Columns, Dataset, Features, Labels, NumberColumn, Rows, TextColumn
 from fedsemi.data.limits import check_values
-from fedsemi.errors import InputError
-from fedsemi.notes import Note
+from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
 from fedsemi.scenario.inputs import NAMED_SOURCES, Data
 
 MAX_CATEGORIES = 100

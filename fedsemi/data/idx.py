@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedsemi.data.arrays import array_dataset
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_values
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.scenario.inputs import Data
 
 _NAME = re.compile(r"(.*)(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable, Mod
 from torch import Tensor
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.evaluation import evaluate
 from fedsemi.models.model import Model
 from fedsemi.core.rng import Rng

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 from fedsemi.flower.canaries import Choice
 from fedsemi.flower.horizon import Horizon
 from fedsemi.flower.noise import unit
 from fedsemi.flower.probes import Canary, Probes
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
-from fedsemi.result import Finding
+from fedsemi.results.result import Finding
 from fedsemi.scenario.schema import Scenario
 
 _NAMED = 4

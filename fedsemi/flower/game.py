@@ -30,7 +30,7 @@ from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Replay
 from fedsemi.flower.schedule import suspect_rounds, usual_round
 from fedsemi.flower.trunk import Start, Trunk
-from fedsemi.result import Finding
+from fedsemi.results.result import Finding
 from fedsemi.scenario.own_code import LOOK_AHEAD
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.accounting import Guarantee

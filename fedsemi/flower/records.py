@@ -12,7 +12,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.app.message.message import make_message
 from numpy.typing import NDArray
 
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 
 Vector = NDArray[Any]
 WEIGHT_KEY = "num-examples"

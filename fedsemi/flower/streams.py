@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedsemi.core.rng import Rng
-from fedsemi.seeds import stream
+from fedsemi.core.seeds import stream
 
 # A seed, and what its stream is for.
 Name = tuple[Any, ...]

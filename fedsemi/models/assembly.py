@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsemi.data.encoding import scaled
 from fedsemi.data.split import Split
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.models.backbone import extract, frozen_layers
 from fedsemi.models.model import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.models.own_layers import settle_state, training_effects
@@ -17,12 +17,12 @@ from fedsemi.models.own_loss import own_loss
 from fedsemi.models.own_model import call_factory, default_loss, takes_tokens, tried
 from fedsemi.models.per_example import hooks_agree
 from fedsemi.models.weights import load_weights
-from fedsemi.notes import Note
+from fedsemi.core.notes import Note
 from fedsemi.recipe.inputs import Data, located
 from fedsemi.models.settings import ModelSettings
 from pathlib import Path
-from fedsemi.seeds import seeded_globals
-from fedsemi.usercode import load_object, source_fingerprint, users_code
+from fedsemi.core.seeds import seeded_globals
+from fedsemi.core.usercode import load_object, source_fingerprint, users_code
 
 _PROBE_ROWS = 5
 

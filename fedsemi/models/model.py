@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.settings import ModelSettings
-from fedsemi.seeds import numpy_rng
+from fedsemi.core.seeds import numpy_rng
 
 # From outputs and labels to one loss per row.
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 
 
 def training_effects(module: nn.Module, features: Tensor) -> tuple[bool, list[str]]:

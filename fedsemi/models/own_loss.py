@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fedsemi.errors import InputError
-from fedsemi.usercode import load_object, users_traceback
+from fedsemi.core.errors import InputError
+from fedsemi.core.usercode import load_object, users_traceback
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.models.model import Loss, cross_entropy, squared_error
-from fedsemi.usercode import load_object, users_code, users_traceback
+from fedsemi.core.usercode import load_object, users_code, users_traceback
 
 
 class MainOutput(nn.Module):

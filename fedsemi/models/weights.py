@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsemi.data.arrays import read_npz
 from fedsemi.data.limits import check_file
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 
 # What Opacus and DataParallel put before every name.
 _WRAPPERS = ("_module.", "module.")

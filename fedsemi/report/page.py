@@ -13,7 +13,7 @@ import jinja2
 import tomli_w
 from markupsafe import Markup
 
-from fedsemi.grouping import grouped
+from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import Plot
 from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
@@ -21,7 +21,7 @@ from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
 from fedsemi.report.picture import canary_png
 from fedsemi.report.run_plots import run_plots
-from fedsemi.result import Result, SweepResult
+from fedsemi.results.result import Result, SweepResult
 from fedsemi.scenario.catalog import ATTACKS
 
 
@@ -43,6 +43,7 @@ def notebook_html(result: Result | SweepResult) -> str:
 
 
 def run_page(result: Result) -> Page:
+    result = result.to_pass_on()
     scenario, evidence = result.scenario, read_evidence(result)
     plots = run_plots(result, evidence)
     png = None if evidence.canary is None else canary_png(evidence.canary)

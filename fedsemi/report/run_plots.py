@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, COLOURS, GREY, INK, Canvas, Plot, house_style, tick_decades
 from fedsemi.report.evidence import Evidence, Histogram, rows_by_attack, strongest
-from fedsemi.result import Result, Row
+from fedsemi.results.result import Result, Row
 
 _MOST_MARKERS = 40
 # A claim or a prediction this many times above all that was measured would flatten the rest.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsemi.audit.observer import HIT_SUFFIX
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 from fedsemi.simulator.evaluation import DIVERGED_FACTOR, Quality
-from fedsemi.result import Row
+from fedsemi.results.result import Row
 from fedsemi.runner.blocks import SIDES, Arrays
 from fedsemi.scenario.schema import Scenario
-from fedsemi.seeds import numpy_rng
+from fedsemi.core.seeds import numpy_rng
 from fedsemi.stats import Floats
 from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.bound import TrialScores

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from fedsemi.audit.games.base import Experiment
-from fedsemi.errors import AuditError, DivergedError
+from fedsemi.core.errors import AuditError, DivergedError
 from fedsemi.core.rng import Rng
-from fedsemi.files import atomic_file
+from fedsemi.core.files import atomic_file
 
 SIDES = ("absent", "present")
 # By "attack.side".

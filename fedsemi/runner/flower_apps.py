@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedsemi.data.split import Split
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.evaluation import starting_parameters
 from fedsemi.simulator.system import System
 from fedsemi.core.threads import work_on_one_thread

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from fedsemi.audit.study import reference_size
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.simulator.honest import BANK_VALUES
 from fedsemi.scenario.schema import Scenario
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedsemi.simulator.evaluation import Quality
-from fedsemi.result import Claim, Row
+from fedsemi.results.result import Claim, Row
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Looks
 from fedsemi.stats.mean_game import exact_errors

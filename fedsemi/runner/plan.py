@@ -1,8 +1,8 @@
 """From a scenario to its subject, and to the work that it calls for."""
 
 from fedsemi.core.insertion import planned_insertions
-from fedsemi.errors import InputError
-from fedsemi.result import Plan
+from fedsemi.core.errors import InputError
+from fedsemi.results.result import Plan
 from fedsemi.runner.builtin import BuiltinSubject, MeanSubject
 from fedsemi.runner.inputs import InputCache, Inputs
 from fedsemi.runner.subject import Description, Subject
@@ -59,5 +59,5 @@ def plan_of(description: Description) -> Plan:
         training=description.training,
         facts=description.facts,
         work=work | {"attacks": audit.attacks} | counts,
-        notes=description.notes,
+        notes=[*description.notes, *(note.worded(show_data=True) for note in description.data_notes)],
     )

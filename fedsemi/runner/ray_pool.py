@@ -13,7 +13,7 @@ import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from fedsemi.audit.games.base import Experiment
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.threads import work_on_one_thread
 from fedsemi.runner.blocks import Arrays, Block, run_block
 from fedsemi.runner.progress import Progress, logger

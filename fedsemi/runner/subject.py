@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from fedsemi.audit.games.base import Game
-from fedsemi.result import Claim, Training
+from fedsemi.core.notes import Note
+from fedsemi.results.result import Claim, Training
 from fedsemi.runner.progress import Progress
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.accounting import Guarantee
@@ -37,6 +38,8 @@ class Description:
     """Hashes of the data and code, under names fit for a message."""
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    data_notes: tuple[Note, ...] = ()
+    """How the data was read."""
 
     @property
     def claim(self) -> Claim:

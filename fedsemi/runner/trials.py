@@ -1,16 +1,16 @@
 """The trials of one insertion: those that are saved are read, and the rest are run."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from fedsemi.audit.games.base import Game, Prepared
 from fedsemi.core.insertion import Insertion
-from fedsemi.files import write_atomically
-from fedsemi.result import Finding, Record, insertion_name
+from fedsemi.core.files import write_atomically
+from fedsemi.results.result import Finding, Record, insertion_name
 from fedsemi.runner.blocks import Arrays, BlockStore
 from fedsemi.runner.progress import Progress
 from fedsemi.runner.workers import Workers
@@ -54,9 +54,10 @@ class InsertionTrials:
         return store.read(trials)
 
     def about(self) -> About:
-        if not self._about_path.exists():
+        try:
+            return About.model_validate_json(self._about_path.read_bytes())
+        except (FileNotFoundError, ValidationError):
             return _about(self._prepared)
-        return About.model_validate(json.loads(self._about_path.read_bytes()))
 
     @property
     def _about_path(self) -> Path:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fedsemi.audit.games.base import Experiment
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.core.threads import MOST_THREADS, in_threads
 from fedsemi.runner.blocks import Arrays, Block, run_block
 from fedsemi.runner.progress import Progress

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedsemi.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_VALUES
-from fedsemi.errors import did_you_mean
+from fedsemi.core.errors import did_you_mean
 from fedsemi.core.settings import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
 from fedsemi.models.settings import NAMED_MODELS, ModelSettings
-from fedsemi.usercode import is_spec, spec_problem
+from fedsemi.core.usercode import is_spec, spec_problem
 
 NAMED_SOURCES = ("digits", "synthetic", "fashion-mnist", "mnist", "cifar10")
 _RELATIVE = "Paths start from the scenario's folder."

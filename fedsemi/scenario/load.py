@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fedsemi.errors import InputError, did_you_mean
+from fedsemi.core.errors import InputError, did_you_mean
 from fedsemi.scenario import checks
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario

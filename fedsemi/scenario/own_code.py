@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.scenario.inputs import located
 from fedsemi.core.settings import Count, Problem, Table
-from fedsemi.usercode import spec_problem
+from fedsemi.core.usercode import spec_problem
 
 if TYPE_CHECKING:
     from fedsemi.scenario.schema import Scenario

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import Draft, axis_keys, describe_problems, known_keys, unknown_key
 from fedsemi.scenario.schema import Scenario

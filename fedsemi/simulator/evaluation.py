@@ -9,7 +9,7 @@ from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Quality
 from fedsemi.core.training import Schedule
 from fedsemi.data.dataset import Rows
-from fedsemi.errors import DivergedError
+from fedsemi.core.errors import DivergedError
 from fedsemi.simulator.local import LocalTraining
 from fedsemi.simulator.system import System
 

@@ -14,7 +14,7 @@ from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
 from fedsemi.core.rng import Rng
 from fedsemi.core.mechanism import StepPrivacy
-from fedsemi.usercode import users_code
+from fedsemi.core.usercode import users_code
 
 
 @dataclass(frozen=True)

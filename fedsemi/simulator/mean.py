@@ -16,7 +16,7 @@ from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Description, TrainingRun
 from fedsemi.core.workspace import SECONDS_PER_VALUE, Workspace, batch_size_for
-from fedsemi.notes import Note
+from fedsemi.core.notes import Note
 from fedsemi.simulator.settings import Mean
 from fedsemi.stats.mean_game import exact_errors
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.optimisers import FedAvg
 from fedsemi.core.mechanism import NORM_RANGE, Memory
 from typing import Any

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.core.claims import Curve, Guarantee
 from fedsemi.stats.curves import Gaussian, Line, Profile
 

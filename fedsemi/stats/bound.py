@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.core.settings import Estimator
 from fedsemi.stats import Floats, thresholds
 from fedsemi.core.claims import Curve

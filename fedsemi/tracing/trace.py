@@ -11,7 +11,7 @@ from fedsemi.audit.canary import unit_weights
 from fedsemi.data.dataset import Rows
 from fedsemi.data.partition import Partition
 from fedsemi.data.split import Split
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 from fedsemi.simulator.honest import train_many
 from fedsemi.simulator.local import everyone, losses
 from fedsemi.simulator.mechanisms.plain import Plain
@@ -19,7 +19,7 @@ from fedsemi.simulator.mechanisms.record import RecordLevel
 from fedsemi.simulator.system import State, System
 from fedsemi.core.threads import MOST_THREADS, one_thread_per_task
 from fedsemi.models.weights import load_weights
-from fedsemi.result import Trace, TraceRound
+from fedsemi.results.result import Trace, TraceRound
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.plan import with_inputs
 from fedsemi.runner.progress import Progress

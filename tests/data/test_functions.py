@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 
 PRELUDE = """
 import numpy as np, pandas as pd, torch

@@ -6,7 +6,7 @@ import pytest
 from outcomes import kinds
 
 import fedsemi
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 
 SMALL = {"num-server-rounds": 1, "clients-per-round": 3, "batch-size": 200}
 NOISE_IN_TRAIN = """

@@ -12,7 +12,7 @@ import fedsemi
 from fedsemi import InputError
 from fedsemi.simulator.system import System
 from fedsemi.scenario.catalog import ATTACKS
-from fedsemi.seeds import seeded_globals
+from fedsemi.core.seeds import seeded_globals
 
 FEW = {"audit.trials": 8, "audit.reference_size": 20, "training.rounds": 2, "training.clients_per_round": 2}
 PATHS = {

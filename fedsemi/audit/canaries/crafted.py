@@ -14,8 +14,8 @@ from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.canary import Candidates
 from fedsemi.core.kernels import twice_differentiable
 from fedsemi.core.shards import Shards
-from fedsemi.errors import InputError
-from fedsemi.seeds import seeded_globals
+from fedsemi.core.errors import InputError
+from fedsemi.core.seeds import seeded_globals
 
 # With steps that shrink from this share of the data's range, an input can cross that range three times.
 _ITERATIONS, _FIRST_STEP = 120, 0.05

@@ -18,8 +18,8 @@ from fedsemi.core.records import Finding
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Replay, TrainingRun
 from fedsemi.core.workspace import block_size_for
-from fedsemi.errors import AuditError
-from fedsemi.usercode import users_code_in
+from fedsemi.core.errors import AuditError
+from fedsemi.core.usercode import users_code_in
 
 # As many as fit across the report's page.
 _PICTURES = 8

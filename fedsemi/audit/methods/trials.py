@@ -18,7 +18,7 @@ from fedsemi.core.records import Finding, Record
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays, Job, Workspace
-from fedsemi.errors import AuditError, DivergedError
+from fedsemi.core.errors import AuditError, DivergedError
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.fitted import fit_score

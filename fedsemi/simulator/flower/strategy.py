@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
 from fedsemi.core.mechanism import Sums
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
 from fedsemi.simulator.system import State
 from fedsemi.simulator.training import Federation

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fedsemi.core.mechanism import NORM_RANGE, Memory, Release, Sums
 from fedsemi.core.settings import Positive, Probability, Table
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.mechanisms.central import Central
 
 if TYPE_CHECKING:

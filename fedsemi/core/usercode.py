@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 
 _RESERVED = sys.stdlib_module_names | {"fedsemi", "__main__"}
 _PLUMBING = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen ")
