@@ -27,12 +27,12 @@ __all__ = [
 
 # Imported on first use, so that `fedsemi --help` pays for none of them.
 _HOMES = {
-    "AuditError": "errors",
+    "AuditError": "core.errors",
     "Bound": "stats.bound",
-    "InputError": "errors",
-    "Result": "result",
+    "InputError": "core.errors",
+    "Result": "results.result",
     "Scenario": "scenario.schema",
-    "SweepResult": "result",
+    "SweepResult": "results.result",
     "check": "api",
     "epsilon_lower_bound": "stats.bound",
     "load": "api",

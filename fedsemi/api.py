@@ -52,7 +52,7 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
     draft = read_draft(scenario).overridden({"sweep": {}, "flower": {}, "audit": {}, "canary": {}})
     # Only the data and the model matter here, and the clip norm if records' gradients were clipped.
     privacy = draft.values.get("privacy")
-    if not (isinstance(privacy, dict) and privacy.get("mechanism") == "dp-sgd"):
+    if not (isinstance(privacy, dict) and "mechanism" in privacy and draft.examined()[0].record_level):
         draft = draft.overridden({"privacy": {"mechanism": "none"}})
     checked, files = draft.validated(), snapshot_files(Path(folder).expanduser())
     from fedsemi.runner.progress import Progress

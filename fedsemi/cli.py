@@ -18,7 +18,7 @@ from typer.core import TyperGroup
 
 from fedsemi import __version__
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.scenario.catalog import Estimator
+from fedsemi.core.settings import Estimator
 from fedsemi.core.visible import visible
 
 FAILED, BAD_INPUT, REFUTED, INTERRUPTED = 1, 2, 3, 130

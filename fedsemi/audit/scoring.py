@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fedsemi.core.attack import Attack, Observer, Scorer
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.releases import Releases
-from fedsemi.core.view import View
-from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.usercode import users_code_in
+from fedsemi.core.view import View
 
 HIT_SUFFIX = ".names_round"
 
@@ -50,7 +50,9 @@ class Scoring:
         for (name, attack, view), scorer in zip(self._attacks, self._scorers, strict=True):
             with users_code_in(attack):
                 if scorer not in by_scorer:
-                    by_scorer[scorer] = scorer(seen[view.observes].ends() if view.snapshots == "last" else seen[view.observes])
+                    by_scorer[scorer] = scorer(
+                        seen[view.observes].ends() if view.snapshots == "last" else seen[view.observes]
+                    )
                 by_round = by_scorer[scorer]
                 if len(by_round) != trials:
                     raise AuditError(f'The attack "{name}" gave {len(by_round)} scores for {trials} trials.')

@@ -35,7 +35,9 @@ class Audit(Table):
 
     game: Literal["replay", "full", "one-run", "mean"] = "replay"
     """How trials are produced."""
-    rounds: Annotated[list[int] | Literal["all", "auto", "uniform"], PlainValidator(_insertion_rounds)] = [10]
+    rounds: Annotated[list[int] | Literal["all", "auto", "uniform"], PlainValidator(_insertion_rounds)] = Field(
+        default=[10]
+    )
     """Insertion rounds τ, from 1; `"all"`; `"auto"`, the round predicted to leak most; or `"uniform"`, drawn
     anew in each trial. By default never past the last round, `"all"` with `sampled` or `one-run`, and `"auto"` for
     your own Flower code."""

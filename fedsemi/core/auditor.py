@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedsemi.core.errors import InputError
 from fedsemi.core.insertion import released_rounds
 from fedsemi.core.mechanism import Window
 from fedsemi.core.reference import Reference
 from fedsemi.core.releases import Releases, step_of
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
-from fedsemi.core.errors import InputError
 
 # By step, the noisy sum that the observer recovers.
 StepSums = dict[int, Tensor]

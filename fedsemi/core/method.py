@@ -37,6 +37,8 @@ class Evidence:
     observer: Sees = "models"
     looks: int = 1
     """The counts, fixed in advance, at which it could have been read."""
+    cut_short: bool = False
+    """Whether it stopped before its last count."""
     figures: dict[str, Any] = field(default_factory=dict)
     """Further fields of its row."""
     training: dict[str, Any] = field(default_factory=dict)
@@ -59,4 +61,5 @@ class Method(Protocol):
     def work(self) -> dict[str, Any]:
         """What `check` shows of it."""
 
-    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[Evidence]: ...
+    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[list[Evidence]]:
+        """Insertion by insertion."""

@@ -5,13 +5,14 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from fedsemi.core.claims import Covers, Sees, Unit
+from fedsemi.core.visible import visible_json
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2)
+        return visible_json(self.model_dump_json(indent=2))
 
 
 class Claim(Record):

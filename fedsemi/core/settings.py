@@ -55,3 +55,12 @@ def auto_or_whole(least: int, most: int) -> PlainValidator:
         return value
 
     return PlainValidator(validate)
+
+
+def dotted(values: dict[str, Any], prefix: str = "", whole: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The values of nested tables by dotted key. Those named in `whole` stay tables."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        flat |= dotted(value, f"{key}.", whole) if isinstance(value, dict) and key not in whole else {key: value}
+    return flat

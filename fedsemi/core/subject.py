@@ -9,12 +9,12 @@ from torch import Tensor
 from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.claims import Curve, Sees
 from fedsemi.core.insertion import Insertion
+from fedsemi.core.notes import Note
 from fedsemi.core.records import Claim, TrainingSummary
 from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
 from fedsemi.core.workspace import Workspace
-from fedsemi.core.notes import Note
 
 # A test loss that has grown by this factor is no longer that of a model that learns.
 DIVERGED_FACTOR = 20

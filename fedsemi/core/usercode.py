@@ -7,7 +7,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from operator import attrgetter
 from pathlib import Path
@@ -243,3 +243,9 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             anchor = package.rsplit(".", node.level - 1)[0] if node.level else ""
             yield from (".".join(filter(None, (anchor, node.module, alias.name))) for alias in node.names)
+
+
+def users_code_in(part: object) -> AbstractContextManager[None]:
+    """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
+    kind = type(part)
+    return nullcontext() if kind.__module__.startswith("fedsemi.") else users_code(f"the plug-in {kind.__name__}")

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
 from fedsemi.data.dataset import Dataset, Features, Labels, Rows
 from fedsemi.data.labels import STRAY_FRACTION, numeric_labels, stray_fractions, text_labels
 from fedsemi.data.limits import check_file, check_values, unpacked_size
-from fedsemi.core.errors import InputError
-from fedsemi.core.notes import Note
-from fedsemi.scenario.inputs import Data
+from fedsemi.data.settings import Data
 
 _FEATURE_KEYS = ("x", "features", "images", "data", "inputs")
 _LABEL_KEYS = ("y", "labels", "label", "targets", "target")

@@ -10,11 +10,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.arrays import array_dataset
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_file, check_size
-from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import Data
+from fedsemi.data.settings import Data
 
 _BATCH = re.compile(r"(.*/)?(data_batch_\d|test_batch)")
 _ARRAY_PARTS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.header import HEADER_WITHIN, Reading, Wanted, find_header
 from fedsemi.data.limits import check_columns, check_memory
 from fedsemi.data.table import PADDING, Table, tidied
 from fedsemi.data.text import read_text
-from fedsemi.core.errors import InputError
 
 _SEPARATORS = ",;\t|"
 # Reading a text table takes at least this many times its size in memory.

@@ -4,11 +4,11 @@ rows, they would tell about those rows outside the claim."""
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsemi.data.dataset import Columns, Dataset, Features, Labels, NumberColumn, Rows, TextColumn
-from fedsemi.data.limits import check_values
 from fedsemi.core.errors import InputError
 from fedsemi.core.notes import Note
-from fedsemi.scenario.inputs import NAMED_SOURCES, Data
+from fedsemi.data.dataset import Columns, Dataset, Features, Labels, NumberColumn, Rows, TextColumn
+from fedsemi.data.limits import check_values
+from fedsemi.data.settings import NAMED_SOURCES, Data
 
 MAX_CATEGORIES = 100
 _LEAST_PIXELS = 64

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.delimited import read_delimited
 from fedsemi.data.header import Wanted
 from fedsemi.data.limits import check_file, check_values
 from fedsemi.data.records import from_records
 from fedsemi.data.table import Table, from_arrow
 from fedsemi.data.text import read_json
-from fedsemi.core.errors import InputError
 
 
 def read_table(path: Path, wanted: Wanted, header: bool = True) -> Table:

@@ -11,16 +11,16 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
+from fedsemi.core.seeds import seeded_globals
+from fedsemi.core.usercode import load_object, users_code
 from fedsemi.data.arrays import array_dataset, as_array, named_arrays, unused_notes
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_values
+from fedsemi.data.settings import Data
 from fedsemi.data.table import from_arrow
 from fedsemi.data.tabular import tabular_dataset
-from fedsemi.core.errors import InputError
-from fedsemi.core.notes import Note
-from fedsemi.scenario.inputs import Data
-from fedsemi.core.seeds import seeded_globals
-from fedsemi.core.usercode import load_object, users_code
 
 _ARRAYS = (np.ndarray, torch.Tensor, pd.Series, pd.DataFrame)
 _FORMS = (

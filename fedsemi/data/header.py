@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedsemi.data.table import NUMERAL, fold, no_column
 from fedsemi.core.errors import InputError
+from fedsemi.data.table import NUMERAL, fold, no_column
 
 HEADER_WITHIN = 50
 

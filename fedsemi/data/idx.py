@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.arrays import array_dataset
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_values
-from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import Data
+from fedsemi.data.settings import Data
 
 _NAME = re.compile(r"(.*)(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.dataset import Labels, Rows
 from fedsemi.data.limits import MAX_CLASSES
-from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import Data
+from fedsemi.data.settings import Data
 
 STRAY_FRACTION = "is a fraction among classes. Correct it; for a continuous label, set data.classes = 0."
 # A measured label has more fractions than this share of its rows.

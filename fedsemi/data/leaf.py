@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.arrays import array_dataset, as_array
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.limits import check_size
+from fedsemi.data.settings import Data
 from fedsemi.data.text import read_json
-from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import Data
 
 _Reader = Callable[[Path], list[Any]]
 _Part = tuple[NDArray[Any], NDArray[Any], NDArray[np.str_]]

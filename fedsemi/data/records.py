@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.limits import check_columns, check_values
 from fedsemi.data.table import Table, from_cells
-from fedsemi.core.errors import InputError
 
 
 def from_records(values: list[Any], origin: str) -> Table:

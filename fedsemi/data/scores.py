@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.formats import read_table
 from fedsemi.data.numbers import read_numbers
-from fedsemi.core.errors import InputError
 
 _MEMBERSHIP = {"true": 1, "yes": 1, "false": 0, "no": 0}
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsemi.core.errors import InputError
+from fedsemi.core.seeds import numpy_rng
+from fedsemi.core.usercode import is_spec
 from fedsemi.data.arrays import named_arrays, read_npz
 from fedsemi.data.cifar import read_cifar
 from fedsemi.data.dataset import Dataset
 from fedsemi.data.idx import idx_files, read_idx_folder
 from fedsemi.data.leaf import is_leaf, read_leaf, shards
+from fedsemi.data.settings import NAMED_SOURCES, Data, located
 from fedsemi.data.text import read_json
-from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import NAMED_SOURCES, Data, located
-from fedsemi.core.seeds import numpy_rng
-from fedsemi.core.usercode import is_spec
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 # Each set's address, and the MD5 of each of its files.

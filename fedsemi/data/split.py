@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
+from fedsemi.core.seeds import numpy_rng
+from fedsemi.core.settings import MAX_CLIENTS
 from fedsemi.data.dataset import Dataset, Features, Labels, Rows
 from fedsemi.data.encoding import encode
 from fedsemi.data.partition import Partition, dirichlet_owners, iid_owners, positions_within_owners, resample
+from fedsemi.data.settings import Data
 from fedsemi.data.sources import load_dataset
-from fedsemi.core.errors import InputError
-from fedsemi.core.notes import Note
-from fedsemi.scenario.inputs import Data
-from fedsemi.core.settings import MAX_CLIENTS
-from fedsemi.core.seeds import numpy_rng
 
 _TEST_SHARE = 0.15
 _CANDIDATE_SHARE = 0.2

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
 from fedsemi.data.dataset import Columns, Dataset, Labels, NumberColumn, Rows, TextColumn
 from fedsemi.data.formats import read_table
 from fedsemi.data.labels import STRAY_FRACTION, numeric_labels, stray_fractions, text_labels
 from fedsemi.data.limits import check_file
 from fedsemi.data.numbers import MISSING, holds_numbers, read_numbers
+from fedsemi.data.settings import Data
 from fedsemi.data.table import NUMERAL, Table
 from fedsemi.data.totals import refuse_named_totals, refuse_sums
-from fedsemi.core.errors import InputError
-from fedsemi.core.notes import Note
-from fedsemi.scenario.inputs import Data
 
 _PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
 _LARGEST = float(np.finfo(np.float32).max)

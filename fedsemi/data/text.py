@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fedsemi.data.limits import check_file, check_memory
 from fedsemi.core.errors import InputError
+from fedsemi.data.limits import check_file, check_memory
 
 # JSON as Python's objects takes at least this many times its size in memory.
 _LEAST_GROWTH = 3

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedsemi.data.table import Table
 from fedsemi.core.errors import InputError
+from fedsemi.data.table import Table
 
 # Among fewer numbers, one may be the sum of the others by chance.
 _LEAST_TERMS = 8

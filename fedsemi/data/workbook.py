@@ -11,10 +11,10 @@ from typing import Any
 
 import openpyxl
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.header import HEADER_WITHIN, Reading, Wanted, find_header
 from fedsemi.data.limits import check_memory, check_values, unpacked_size
 from fedsemi.data.table import PADDING, Table, cell_text, from_cells
-from fedsemi.core.errors import InputError
 
 # openpyxl passes on whatever its parsers raise; those of XML raise kinds of SyntaxError.
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, ValueError, TypeError)

@@ -8,12 +8,12 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsemi.core.errors import AuditError
-from fedsemi.simulator.honest import BANK_VALUES
 from fedsemi.flower import streams
 from fedsemi.flower.clients import trains
 from fedsemi.flower.deployment import Deployment
 from fedsemi.flower.records import Layout, Vector, copied, copied_message, same_arrays, weight_in
 from fedsemi.flower.trunk import Start
+from fedsemi.simulator.honest import STORED_VALUES
 
 _MOST_TRAINED = 256
 _MOST_EVALUATED = 16
@@ -79,7 +79,7 @@ class Teller:
 
     def bank(self) -> Bank:
         nodes, layout = self.start.population.nodes, self.start.layout
-        trained = range(min(nodes, _MOST_TRAINED, max(BANK_VALUES // layout.size // 2, _MOST_EVALUATED)))
+        trained = range(min(nodes, _MOST_TRAINED, max(STORED_VALUES // layout.size // 2, _MOST_EVALUATED)))
         entries = {
             kind: self.ask(kind, trained if trains(kind) else trained[:_MOST_EVALUATED], "bank") for kind in self.sent
         }

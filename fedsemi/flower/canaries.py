@@ -8,13 +8,13 @@ from itertools import combinations, islice
 import numpy as np
 
 from fedsemi.core.errors import AuditError
+from fedsemi.core.seeds import numpy_rng
 from fedsemi.flower.bank import Bank
 from fedsemi.flower.noise import unit
 from fedsemi.flower.probes import Canary, IdleRoundError, Measured, Probes
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
 from fedsemi.scenario.schema import Scenario
-from fedsemi.core.seeds import numpy_rng
 
 # In units of the larger of the claimed clip norm and the largest honest update. Some servers drop large updates.
 _SCALES = (0.25, 0.9, 8.0, 1e3)

@@ -19,9 +19,9 @@ import torch
 from flwr.serverapp import Grid
 
 from fedsemi.core.errors import InputError
+from fedsemi.core.seeds import stream
 from fedsemi.flower.slots import Slot, cell_contents, is_importable, slots_of
 from fedsemi.flower.streams import Name, seed_torch
-from fedsemi.core.seeds import stream
 
 # A global that is larger than this, and than this many models, is taken for a data set and left in place.
 _STATE_BYTES = 2**22

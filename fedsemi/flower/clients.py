@@ -13,11 +13,12 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from torch import Tensor
 
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.simulator.evaluation import evaluate
-from fedsemi.models.model import Model
 from fedsemi.core.rng import Rng
-from fedsemi.simulator.system import System
+from fedsemi.core.shards import Shards
 from fedsemi.flower.records import WEIGHT_KEY, Layout
+from fedsemi.models.model import Model
+from fedsemi.simulator.evaluation import evaluate
+from fedsemi.simulator.system import System
 
 TRAIN = f"{MessageType.TRAIN}.default"
 _WRAPPER = make_ffn(ClientApp(), [lambda message, context, call_next: message]).__code__
@@ -80,6 +81,7 @@ class OwnClients:
     """fedsemi's clients. They answer as those of Flower's quickstart do, with weights and metrics."""
 
     system: System
+    shards: Shards
 
     @property
     def functions(self) -> dict[str, ClientAppCallable]:
@@ -92,7 +94,7 @@ class OwnClients:
     def train(self, message: Message, context: Context) -> Message:
         system, (client, parameters) = self.system, self._received(message, context)
         rng = Rng(system.device, int(torch.randint(2**62, ())), "own client")
-        update = system.local.updates(parameters, system.clients, torch.tensor([client], device=system.device), rng)
+        update = system.local.updates(parameters, self.shards, torch.tensor([client], device=system.device), rng)
         metrics = self._metrics(client, parameters, "train_loss")
         content = RecordDict({"arrays": record_of(system.model, parameters + update), "metrics": metrics})
         return Message(content, reply_to=message)
@@ -112,8 +114,8 @@ class OwnClients:
         return int(context.node_config["partition-id"]), self.parameters_of(record)
 
     def _metrics(self, client: int, parameters: Tensor, loss_key: str) -> MetricRecord:
-        shards = self.system.clients
+        shards = self.shards
         rows = shards.rows[shards.offsets[client] : shards.offsets[client + 1]].cpu().numpy()
         with torch.no_grad():
-            loss = evaluate(self.system, parameters, rows, f"of client {client}").loss
+            loss = evaluate(self.system, parameters, shards, rows, f"of client {client}").loss
         return MetricRecord({loss_key: loss, WEIGHT_KEY: len(rows)})

@@ -15,12 +15,12 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp.strategy import Strategy
 
 from fedsemi.core.errors import InputError
-from fedsemi.flower import streams
-from fedsemi.flower.clients import ClientSide, kind_of, trains
-from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
-from fedsemi.flower.records import copied, copied_message
 from fedsemi.core.seeds import numpy_rng
 from fedsemi.core.usercode import users_code
+from fedsemi.flower import streams
+from fedsemi.flower.clients import ClientSide, kind_of, trains
+from fedsemi.flower.records import copied, copied_message
+from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
 
 # Flower's strategies sleep for a second between looks at too few nodes.
 _POLL_S = 0.9

@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from fedsemi.core.errors import AuditError
+from fedsemi.core.records import Finding
 from fedsemi.flower.canaries import Choice
 from fedsemi.flower.horizon import Horizon
 from fedsemi.flower.noise import unit
 from fedsemi.flower.probes import Canary, Probes
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast
-from fedsemi.results.result import Finding
 from fedsemi.scenario.schema import Scenario
 
 _NAMED = 4
@@ -261,7 +261,7 @@ def unnoised_metrics(probes: Probes, present: Cast) -> Iterator[Finding]:
         return other is not None and one.shape == other.shape and bool(np.allclose(one, other, 1e-9, 0))
 
     # A program may reject the contrived replies, which says nothing against its models.
-    host, update = present.host, np.nan_to_num(present.update)  # type: ignore[arg-type]
+    host, update = present.host, np.nan_to_num(present.update)  # type: ignore[type-var]
     for cast in (Cast(host, update, other_metrics=True), Cast(host, other_metrics=True)):
         with suppress(AuditError):
             plain, *redrawn = (released(Cast(host), stream) for stream in probes.streams[:4])

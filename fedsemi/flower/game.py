@@ -11,12 +11,13 @@ from flwr.clientapp.typing import ClientAppCallable
 from scipy import optimize
 from torch import Tensor
 
-from fedsemi.audit.attacks.fitted import step_features
-from fedsemi.audit.games.base import Prepared
+from fedsemi.audit.attacks.semi import step_features
+from fedsemi.audit.methods.preparation import Prepared
 from fedsemi.core.insertion import Insertion
-from fedsemi.audit.observer import Releases
-from fedsemi.simulator.evaluation import Quality
+from fedsemi.core.records import Finding
+from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
+from fedsemi.core.subject import Description, Quality, TrainingRun
 from fedsemi.flower.bank import Teller
 from fedsemi.flower.canaries import choose, for_odd_noise
 from fedsemi.flower.clients import trains
@@ -30,10 +31,8 @@ from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Replay
 from fedsemi.flower.schedule import suspect_rounds, usual_round
 from fedsemi.flower.trunk import Start, Trunk
-from fedsemi.results.result import Finding
 from fedsemi.scenario.own_code import LOOK_AHEAD
 from fedsemi.scenario.schema import Scenario
-from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.curves import Gaussian
 
 _BLOCK = 32
@@ -85,19 +84,22 @@ def _probing() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class OwnCodeGame:
+class OwnCodeGame(TrainingRun):
     scenario: Scenario
-    guarantee: Guarantee | None
+    description: Description
     trunk: Trunk
     functions: dict[str, ClientAppCallable]
     weight: int | None
     relaunch: Callable[[], Start]
     """The program before round 1, started with other randomness than the trunk's."""
-    quality: Callable[[int], Quality | None]
+    quality_after: Callable[[int], Quality | None]
     say: Callable[[str], None]
     block_size: int = _BLOCK
     threadsafe: bool = False
     _probed: dict[int, _Probed] = field(default_factory=dict)
+
+    def quality(self, round_: int) -> Quality | None:
+        return self.quality_after(round_)
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""
@@ -150,14 +152,14 @@ class OwnCodeGame:
                 "trial. If it adds no noise and does not clip, flower.privacy_outside_train = true is far faster."
             )
             best, horizon = live.measured, replace(horizon, gain=1.0)
-            if self.guarantee and 1.1 * allowed < best.mu < math.inf:
+            if self.description.curve and 1.1 * allowed < best.mu < math.inf:
                 findings.append(little_noise(live.deviation, allowed / best.mu))
-        elif self.guarantee:
+        elif self.description.curve:
             frozen = Frozen(probes, teller, self.trunk.starts[1], self.relaunch)
             if best.mu > WITHIN_CLAIM * allowed:
                 frozen.refuse_clients_secrets(best.canary.present.host, scenario.privacy.clip_norm)
             findings += Diagnosis(probes, choice, horizon, scenario, allowed, frozen.in_release()).findings()
-            if isinstance(self.guarantee.curve, Gaussian) and best.mu * horizon.gain <= WITHIN_CLAIM * allowed:
+            if isinstance(self.description.curve, Gaussian) and best.mu * horizon.gain <= WITHIN_CLAIM * allowed:
                 best = for_odd_noise(probes, choice)
         findings += unnoised_metrics(probes, choice.best.canary.present)
         if not probes.paired:
@@ -179,17 +181,17 @@ class OwnCodeGame:
 
     def _own_node(self, teller: Teller) -> int | None:
         """A claim on the whole run may count on sampling, so the auditing client then takes its chance."""
-        if self.guarantee is None or self.guarantee.covers == "round":
+        if self.description.curve is None or self.description.claim.covers == "round":
             return None
         return next(message.metadata.dst_node_id for kind, message in teller.sent.items() if trains(kind))
 
     def _allowed(self, probes: Probes, direction: Vector) -> float:
         """By how many standard deviations of the noise the claim lets a seated client move a release."""
-        claim = self.guarantee
-        if claim is None:
+        claim, curve = self.description.claim, self.description.curve
+        if claim.epsilon is None:
             return 0.0
-        if isinstance(claim.curve, Gaussian):
-            return claim.curve.mu
+        if isinstance(curve, Gaussian):
+            return curve.mu
         rate = min(probes.replies / self.scenario.data.clients, 1.0) if claim.covers == "run" else 1.0
         epsilon, delta = claim.epsilon + math.log1p((1 / rate - 1) * -math.expm1(-claim.epsilon)), claim.delta / rate
         mu = optimize.brentq(lambda mu: Gaussian(mu).epsilon(min(delta, 0.5)) - epsilon, 1e-9, 2 * epsilon**0.5 + 10)

@@ -17,14 +17,14 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from fedsemi.core.errors import InputError
+from fedsemi.core.usercode import load_object, source_fingerprint, user_modules, users_code
 from fedsemi.flower import streams
 from fedsemi.flower.checkpoint import Checkpoint
 from fedsemi.flower.clients import TRAIN, ClientSide, kind_of, trains
 from fedsemi.flower.deployment import Deployment, Population, Program
-from fedsemi.simulator.flower.grid import SERVER_NODE
 from fedsemi.scenario.own_code import read_app
 from fedsemi.scenario.schema import Scenario
-from fedsemi.core.usercode import load_object, source_fingerprint, user_modules, users_code
+from fedsemi.simulator.flower.grid import SERVER_NODE
 
 _START = inspect.signature(Strategy.start)
 _NO_STRATEGY = (

@@ -2,27 +2,27 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsemi.data.encoding import scaled
-from fedsemi.data.split import Split
 from fedsemi.core.errors import InputError
+from fedsemi.core.notes import Note
+from fedsemi.core.seeds import seeded_globals
+from fedsemi.core.usercode import load_object, source_fingerprint, users_code
+from fedsemi.data.encoding import scaled
+from fedsemi.data.settings import Data, located
+from fedsemi.data.split import Split
 from fedsemi.models.backbone import extract, frozen_layers
 from fedsemi.models.model import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.models.own_layers import settle_state, training_effects
 from fedsemi.models.own_loss import own_loss
 from fedsemi.models.own_model import call_factory, default_loss, takes_tokens, tried
 from fedsemi.models.per_example import hooks_agree
-from fedsemi.models.weights import load_weights
-from fedsemi.core.notes import Note
-from fedsemi.recipe.inputs import Data, located
 from fedsemi.models.settings import ModelSettings
-from pathlib import Path
-from fedsemi.core.seeds import seeded_globals
-from fedsemi.core.usercode import load_object, source_fingerprint, users_code
+from fedsemi.models.weights import load_weights
 
 _PROBE_ROWS = 5
 

@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from fedsemi.data.dataset import Features
-from fedsemi.data.limits import MAX_VALUES, check_values
 from fedsemi.core.errors import InputError
-from fedsemi.models.model import trained_parameters
-from fedsemi.models.own_layers import training_effects
 from fedsemi.core.threads import MOST_THREADS, in_threads, one_thread_per_task
 from fedsemi.core.usercode import users_code
+from fedsemi.data.dataset import Features
+from fedsemi.data.limits import MAX_VALUES, check_values
+from fedsemi.models.model import trained_parameters
+from fedsemi.models.own_layers import training_effects
 
 _ROWS_AT_ONCE = 64
 # Features may take this many times the memory of the rows that they replace, or else 1 GiB.

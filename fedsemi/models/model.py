@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsemi.core.errors import InputError
+from fedsemi.core.seeds import numpy_rng
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.settings import ModelSettings
-from fedsemi.core.seeds import numpy_rng
 
 # From outputs and labels to one loss per row.
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedsemi.core.errors import InputError
-from fedsemi.models.model import Loss, cross_entropy, squared_error
 from fedsemi.core.usercode import load_object, users_code, users_traceback
+from fedsemi.models.model import Loss, cross_entropy, squared_error
 
 
 class MainOutput(nn.Module):

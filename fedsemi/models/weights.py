@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.arrays import read_npz
 from fedsemi.data.limits import check_file
-from fedsemi.core.errors import InputError
 
 # What Opacus and DataParallel put before every name.
 _WRAPPERS = ("_module.", "module.")

@@ -23,6 +23,7 @@ from fedsemi.report.picture import canary_png
 from fedsemi.report.run_plots import run_plots
 from fedsemi.results.result import Result, SweepResult
 from fedsemi.scenario.catalog import ATTACKS
+from fedsemi.scenario.games import game_of
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,14 @@ def run_page(result: Result) -> Page:
         "run",
         result=result,
         scenario=scenario,
+        game=game_of(scenario),
         scenario_toml=tomli_w.dumps(settings),
         best=strongest(result.rows),
         attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
-        views=grouped(rows_by_attack(result), lambda attack: ATTACKS[attack].view),
+        views=grouped(
+            rows_by_attack(result),
+            lambda attack: str(ATTACKS[attack].view) if attack in ATTACKS else "what its own code declares",
+        ),
         stronger_observer=wording.stronger_observer(result, scenario),
         plots=plots,
         canary=png and base64.b64encode(png).decode(),

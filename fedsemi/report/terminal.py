@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedsemi.core.visible import visible
 from fedsemi.report import wording
 from fedsemi.report.wording import number
 from fedsemi.results.result import Plan, Result, SweepPlan, SweepResult, Trace
-from fedsemi.core.visible import visible
 
 if TYPE_CHECKING:
     from fedsemi.stats.bound import Bound

@@ -5,13 +5,14 @@ import re
 from typing import Any
 
 from fedsemi.results.result import Claim, Result, Row, SweepResult
+from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import FALSE_ALARM_RATE
 
 GAUSSIAN_CAVEAT = "The Gaussian reading is a lower bound only if the mechanism's trade-off curve is Gaussian."
 CEILING_MEANING = "The ceiling is what a perfect attack could certify with these trials."
 GAUSSIAN_LABEL = "Gaussian reading (conditional)"
-_STRONGER_OBSERVERS = {"local": "each client's own message", "dp-sgd": "every step of each client's training"}
+_STRONGER_OBSERVERS = {"messages": "each client's own message", "steps": "every step of each client's training"}
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -102,18 +103,11 @@ def row_title(row: Row) -> str:
 
 def stronger_observer(result: Result, scenario: Scenario) -> str | None:
     """What else the claim lets an observer see, where that is more than the global models."""
-    return None if result.claim.epsilon is None else _STRONGER_OBSERVERS.get(scenario.privacy.mechanism)
+    return None if result.claim.epsilon is None else _STRONGER_OBSERVERS.get(result.claim.observer)
 
 
 def game_sentence(scenario: Scenario) -> str:
-    audit = scenario.audit
-    if audit.game == "one-run":
-        return f"One training run holds {audit.canaries:,} canaries, each included on the toss of a coin."
-    return {
-        "replay": "Each trial replays rounds from the saved states of one training run, with or without the canary.",
-        "full": "Each trial trains afresh, with or without the canary.",
-        "mean": "Each trial releases a running mean of Gaussian batches, with or without the target.",
-    }[audit.game]
+    return game_of(scenario).sentence.format(**dict(scenario.audit))
 
 
 def comparison_sentence(refuted: int, claims: int, failed: int) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsemi.core.errors import InputError
-from fedsemi.results.folders import claimed, default_folder, refuse_if_no_marker, write_marker
-from fedsemi.results.ledger import Ledger
 from fedsemi.report.comparison import Entry, compared_entries, sweep_entries
 from fedsemi.report.tables import rounds_csv, summary_csv
+from fedsemi.results.folders import claimed, default_folder, refuse_if_no_marker, write_marker
+from fedsemi.results.ledger import Ledger
 from fedsemi.results.result import Result, SweepResult
 from fedsemi.results.stored import RESULT, read_folder, write_result
 

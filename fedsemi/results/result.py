@@ -8,49 +8,19 @@ from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from fedsemi.core.errors import InputError
+from fedsemi.core.insertion import round_name
 from fedsemi.core.notes import Note
+from fedsemi.core.records import Claim, Finding, Record, TrainingSummary
+from fedsemi.results.withheld import failure_note, old_note, without_metric_names
 from fedsemi.scenario.load import read_draft, read_stored
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Verdict
-from fedsemi.core.visible import visible_json
-from fedsemi.results.withheld import failure_note, old_note, without_metric_names
 
 FORMAT = 1
 REMAKE = "Repeat the command that made the run, which makes it again, or restore it."
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    def __getitem__(self, key: str) -> Any:
-        """So that code written for the JSON works on the objects too."""
-        return self.model_dump(mode="json", include={key})[key]
-
-    def to_json(self) -> str:
-        return visible_json(self.model_dump_json(indent=2))
-
-
-class Claim(Record):
-    epsilon: float | None
-    """None where nothing is claimed."""
-    delta: float
-    unit: Literal["client", "record"]
-    neighbours: str
-    covers: Literal["round", "run"]
-
-
-class Training(Record):
-    epsilon: float | None = None
-    """The accountant's ε for the whole run."""
-    noise_multiplier: float | None = None
-    accuracy: float | None = None
-    """On the test rows, after the last round."""
-    loss: float | None = None
-    accuracy_with_canaries: float | None = None
-    """Of the `one-run` game's own run."""
 
 
 class Row(Record):
@@ -60,23 +30,15 @@ class Row(Record):
     attack: str
     trials: int
     epsilon_lower: float
-    epsilon_gaussian: float
-    epsilon_ceiling: float
-    auc: float | None
-    tpr_at_fpr: dict[str, float | None]
-    accuracy: float | None
-    """Of the trunk's model after this round."""
-    epsilon_predicted: float | None
+    epsilon_gaussian: float | None
+    epsilon_ceiling: float | None
+    auc: float | None = None
+    tpr_at_fpr: dict[str, float | None] = {}
+    accuracy: float | None = None
+    """Of the training run's model after this round."""
+    epsilon_predicted: float | None = None
     """The Gaussian reading that the canary's Mahalanobis distance predicts for `semi`."""
-    tau_hit_rate: float | None
-
-
-class Finding(Record):
-    kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
-    message: str
-
-    def worded(self, show_data: bool) -> "Finding":
-        return self if show_data else Finding(kind=self.kind, message=without_metric_names(self.message))
+    tau_hit_rate: float | None = None
 
 
 class Private(Record):
@@ -101,16 +63,16 @@ class Result(Record):
     confidence: float
     epsilon_lower: float
     """The best row, corrected for having looked at every row."""
-    epsilon_gaussian: float
+    epsilon_gaussian: float | None
     """The best Gaussian reading, corrected likewise."""
     claim: Claim
-    training: Training
+    training: TrainingSummary
     rows: list[Row]
     findings: list[Finding]
     notes: list[str]
     """What a reader must know to read the figures rightly."""
     stopped_early: bool
-    predicted_by_round: dict[int, float] | None
+    predicted_by_round: dict[int, float] | None = None
     """Under `rounds = "auto"`, the predictions from which the round was chosen."""
     timing: Timing
     versions: dict[str, str]
@@ -132,7 +94,7 @@ class Result(Record):
         if private is None:
             return self
         notes = [note.worded(show_data) for note in private.notes]
-        findings = [finding.worded(show_data) for finding in private.findings]
+        findings = [finding if show_data else without_metric_names(finding) for finding in private.findings]
         return self.model_copy(
             update={"notes": notes, "findings": findings, "show_data": show_data, "private": private}
         )
@@ -218,7 +180,7 @@ class Plan(Record):
     """What `check` found out without training."""
 
     claim: Claim
-    training: Training
+    training: TrainingSummary
     facts: dict[str, Any]
     """What was understood of the data and the model."""
     work: dict[str, Any]
@@ -251,12 +213,8 @@ class Trace(Record):
     notes: list[str]
 
 
-def insertion_name(round_: int | None) -> str:
-    return "run" if round_ is None else f"round-{round_:04d}"
-
-
 def scores_path(folder: Path, round_: int | None) -> Path:
-    return folder / "scores" / f"{insertion_name(round_)}.npz"
+    return folder / "scores" / f"{round_name(round_)}.npz"
 
 
 def read_scenario(folder: Path) -> Scenario:

@@ -3,6 +3,7 @@
 import re
 
 from fedsemi.core.notes import Note
+from fedsemi.core.records import Finding
 
 _ASK = "The terminal shows it, as does a report with report.show_data = true."
 # fedsemi's own sentences about training, which hold only figures.
@@ -30,6 +31,6 @@ def old_note(stored: str) -> Note:
     return next((Note(text, stored) for start, text in _OLD_NOTES.items() if stored.startswith(start)), Note(stored))
 
 
-def without_metric_names(message: str) -> str:
+def without_metric_names(finding: Finding) -> Finding:
     """Metrics are often named after a class or a client, like `recall_melanoma`."""
-    return _METRIC_NAMES.sub("metrics", message)
+    return Finding(kind=finding.kind, message=_METRIC_NAMES.sub("metrics", finding.message))

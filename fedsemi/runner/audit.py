@@ -1,58 +1,47 @@
-"""One audit from start to finish: trunk, trials, bounds, run folder."""
+"""One audit from start to finish: training, evidence, bounds, run folder."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedsemi import __version__
-from fedsemi.audit.games.base import Game
-from fedsemi.audit.games.federated import FederatedGame
-from fedsemi.audit.methods.one_run import play_one_run
-from fedsemi.core.insertion import Insertion, planned_insertions
 from fedsemi.core.errors import InputError
+from fedsemi.core.method import Evidence
 from fedsemi.core.notes import Note
+from fedsemi.core.records import Finding
+from fedsemi.core.subject import TrainingRun
+from fedsemi.core.workspace import Arrays
 from fedsemi.report.write import has_report, withdraw_report, write_run_report
-from fedsemi.results.result import Finding, Private, Result, Timing, scores_path
-from fedsemi.runner.analysis import Analyst, Reading, predicted_epsilon, refuse_if_blind, refuse_if_blown_up
-from fedsemi.runner.blocks import SIDES, Arrays, save_arrays
+from fedsemi.results.result import Private, Result, Timing, scores_path
+from fedsemi.runner.analysis import Analyst, Reading, refuse_if_blown_up
+from fedsemi.runner.blocks import save_arrays
 from fedsemi.runner.folder import RunFolder, identity_of
 from fedsemi.runner.notes import outcome_notes
-from fedsemi.runner.plan import insertion_count
-from fedsemi.runner.progress import Progress
-from fedsemi.runner.subject import Description, Site, Subject
-from fedsemi.runner.trials import InsertionTrials
-from fedsemi.runner.workers import Workers
+from fedsemi.runner.parts import Parts
+from fedsemi.runner.workspace import Command, FolderWorkspace
+from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
-from fedsemi.stats.looks import Looks, verdict_of
-from fedsemi.stats.one_run import CanaryScores
+from fedsemi.stats.looks import look_share, verdict_of
 
+# Fine enough for a plot on log axes, and on plain ones.
 _CURVE_FPRS = np.unique(np.concatenate([np.logspace(-9, 0, 200), np.linspace(0, 1, 101)]))
 
 
-@dataclass(frozen=True)
-class Command:
-    """What the audits of one command share."""
-
-    workers: Workers
-    progress: Progress
-    cells: int = 1
-    trunks: dict[str, Path] = field(default_factory=dict)
+def audit_identity(parts: Parts) -> dict[str, Any]:
+    fingerprints = {f"fingerprint.{name}": digest for name, digest in parts.description.fingerprints.items()}
+    return identity_of(parts.scenario, fingerprints)
 
 
-def audit_identity(description: Description) -> dict[str, Any]:
-    fingerprints = {f"fingerprint.{name}": digest for name, digest in description.fingerprints.items()}
-    return identity_of(description.scenario, fingerprints)
-
-
-def run_audit(subject: Subject, calibration_stated: bool, path: Path, command: Command, began: float) -> Result:
-    description = subject.description
-    with RunFolder.opened(path, audit_identity(description)) as folder:
-        scenario = _with_frozen_calibration(description.scenario, calibration_stated, folder)
-        result = folder.finished_result(scenario.audit.trials)
+def run_audit(parts: Parts, calibration_stated: bool, path: Path, command: Command, began: float) -> Result:
+    with RunFolder.opened(path, audit_identity(parts)) as folder:
+        scenario = _with_frozen_calibration(parts.scenario, calibration_stated, folder)
+        result = folder.finished_result(scenario)
         # A sweep that has grown asks more of a refutation than the one for which this cell stopped.
         if result and not (result.stopped_early and verdict_of(result.p_value, command.cells) != "refuted"):
             command.progress.say("This audit is already finished.")
@@ -65,10 +54,7 @@ def run_audit(subject: Subject, calibration_stated: bool, path: Path, command: C
                 write_run_report(result)
             return result
         folder.begin(scenario)
-        if scenario.audit.game != "one-run":
-            command.workers.warm_up()
-        site = Site(path, command.workers.device, command.workers.threads(True), command.progress, command.trunks)
-        result = _Audit(description, scenario, subject.train(site), folder, command).run(began)
+        result = _Audit(replace(parts, scenario=scenario), folder, command).run(began)
         withdraw_report(path)
         folder.finish(scenario, result)
         with command.progress.stage("Writing the report"):
@@ -89,123 +75,93 @@ def _with_frozen_calibration(scenario: Scenario, stated: bool, folder: RunFolder
 
 
 class _Audit:
-    def __init__(
-        self, description: Description, scenario: Scenario, game: Game, folder: RunFolder, command: Command
-    ) -> None:
-        self.description, self.scenario, self.game, self.folder = description, scenario, game, folder
-        self.workers, self.progress, self.cells = command.workers, command.progress, command.cells
-        audit = scenario.audit
-        extension = 1 if audit.game == "one-run" else folder.look_number(audit.trials)
-        self.looks = Looks.planned(audit.trials, audit.stop_early and description.guarantee is not None, extension)
-        rows = insertion_count(scenario) * len(audit.attacks)
-        self.analyst = Analyst(scenario, description.guarantee, rows, self.looks.share)
+    def __init__(self, parts: Parts, folder: RunFolder, command: Command) -> None:
+        self.scenario, self.subject, self.description = parts.scenario, parts.subject, parts.description
+        self.methods, self.command = parts.methods, command
+        self.workspace, self.look = (
+            FolderWorkspace(folder, command, self.scenario.seed),
+            folder.look_number(self.scenario),
+        )
+        claim, rows = self.description.claim, sum(method.rows for method in self.methods)
+        self.analyst = Analyst(
+            self.description.curve, claim.delta, self.scenario.audit.confidence, rows, look_share(self.look)
+        )
+        self.readings: dict[int, list[Reading]] = {place: [] for place in range(len(self.methods))}
         self.findings: dict[Finding, None] = {}
-        self.training: dict[str, float | None] = {}
+        self.training: dict[str, Any] = {}
+        self.fields: dict[str, Any] = {}
+        self.looks, self.cut_short = 1, False
+        self.saved: set[Path] = set()
 
     def run(self, began: float) -> Result:
-        scenario, guarantee, trials_before = self.scenario, self.description.guarantee, self.workers.trials_s
-        first, last = self.game.quality(0), self.game.quality(scenario.training.rounds)
+        scenario, description, workers = self.scenario, self.description, self.command.workers
+        if game_of(scenario).budget == "trials":
+            workers.warm_up()
+        run, trials_before = self.subject.train(self.workspace), workers.trials_s
+        first, last = run.quality(0), run.quality(scenario.training.rounds)
         if last:
             self.training = {"accuracy": last.accuracy, "loss": last.loss}
-        insertions, predicted = self._insertions()
-        readings: list[Reading] = []
-        for place, insertion in enumerate(insertions):
-            if scenario.audit.game == "one-run":
-                readings += self._one_run(insertion)
-            else:
-                readings += self._trials(insertion, later=len(insertions) - place - 1)
-            if self._may_stop([reading.p_value for reading in readings]):
-                break
-        if guarantee:
-            save_arrays(
-                self.folder.path / "scores" / "claim.npz",
-                {"fpr": _CURVE_FPRS, "tpr": guarantee.curve.power(_CURVE_FPRS)},
-            )
+        for place, method in enumerate(self.methods):
+            for found in method.evidence(run, self.workspace, self._may_stop):
+                self._take(found, run, self.readings[place])
+                if self._may_stop([]):
+                    break
+        if description.curve:
+            claimed: Arrays = {"fpr": _CURVE_FPRS, "tpr": description.curve.power(_CURVE_FPRS)}
+            save_arrays(self.workspace.folder / "scores" / "claim.npz", claimed)
+        readings = list(chain(*self.readings.values()))
         p_value = min((reading.p_value for reading in readings if reading.p_value is not None), default=None)
         headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
         if headline == 0 and first and last:
-            refuse_if_blown_up(first, last, noised=guarantee is not None)
-        cut_short = len(readings) < self.analyst.rows or readings[-1].row.trials < scenario.audit.trials
-        stopped_early = scenario.audit.stop_early and cut_short
-        rows = [reading.row for reading in readings]
-        exceeded = guarantee is not None and headline > guarantee.epsilon
-        notes = outcome_notes(scenario, self.description.claim, rows, self.looks, stopped_early, first, last)
-        private = Private(
-            notes=[*map(Note, (*notes, *self.description.notes)), *self.description.data_notes],
-            findings=list(self.findings),
-        )
+            refuse_if_blown_up(first, last, noised=description.curve is not None)
+        stopped_early, rows = self.cut_short or len(readings) < self.analyst.rows, [one.row for one in readings]
+        claim = description.claim
+        exceeded = claim.epsilon is not None and headline > claim.epsilon
+        notes = outcome_notes(scenario, claim, rows, self.looks, self.look, stopped_early, first, last)
+        gaussian = [reading.corrected_gaussian for reading in readings if reading.corrected_gaussian is not None]
         return Result(
             verdict=verdict,
             exceeded=None if verdict != "refuted" else "epsilon" if exceeded else "curve",
             p_value=p_value,
             confidence=scenario.audit.confidence,
             epsilon_lower=headline,
-            epsilon_gaussian=max(reading.corrected_gaussian for reading in readings),
-            claim=self.description.claim,
-            training=self.description.training.model_copy(update=self.training),
+            epsilon_gaussian=max(gaussian, default=None),
+            claim=claim,
+            training=description.training.model_copy(update=self.training),
             rows=rows,
             findings=[],
             notes=[],
             stopped_early=stopped_early,
-            predicted_by_round=predicted,
-            timing=Timing(total_s=time.perf_counter() - began, trials_s=self.workers.trials_s - trials_before),
+            timing=Timing(total_s=time.perf_counter() - began, trials_s=workers.trials_s - trials_before),
             versions=_versions(),
-            folder=self.folder.path.resolve(),
-            private=private,
+            folder=self.workspace.folder.resolve(),
+            private=Private(notes=[*map(Note, notes), *description.notes], findings=list(self.findings)),
+            **self.fields,
         ).worded(scenario.report.show_data)
 
-    def _insertions(self) -> tuple[list[Insertion], dict[int, float] | None]:
-        scenario = self.scenario
-        if scenario.audit.rounds != "auto":
-            return planned_insertions(scenario), None
+    def _may_stop(self, found: Sequence[Evidence]) -> bool:
+        if not self.scenario.audit.stop_early:
+            return False
+        p_values = [*(reading.p_value for reading in chain(*self.readings.values())), *map(self.analyst.p_value, found)]
+        return any(verdict_of(p_value, self.command.cells) == "refuted" for p_value in p_values)
 
-        def predict() -> list[tuple[int, float]]:
-            with self.progress.stage("Predicting each round's leakage", scenario.training.rounds) as advance:
-                return list(self.game.predicted_distances(lambda: advance(1)).items())
-
-        distances = dict(self.folder.chosen_once("predicted_distances", predict))
-        predicted = {at: predicted_epsilon(distances[at], scenario.privacy.delta) for at in sorted(distances)}
-        return [Insertion((max(distances, key=distances.__getitem__),))], predicted
-
-    def _may_stop(self, p_values: list[float | None]) -> bool:
-        return self.scenario.audit.stop_early and any(verdict_of(p, self.cells) == "refuted" for p in p_values)
-
-    def _trials(self, insertion: Insertion, later: int) -> list[Reading]:
-        audit, round_ = self.scenario.audit, insertion.round
-        trials = InsertionTrials(
-            self.game, insertion, self.folder.path, self.scenario.seed, self.workers, self.progress
-        )
-        ahead = 0 if audit.stop_early else later * (audit.trials + audit.calibration_trials)
-        aside = trials.complete("calibration", audit.calibration_trials, ahead + self.looks.counts[0])
-        for count in self.looks.counts:
-            arrays = trials.complete("counted", count, ahead)
-            scored = {attack: self.analyst.trial_scores(attack, round_, arrays, aside) for attack in audit.attacks}
-            if count < audit.trials and self._may_stop([self.analyst.p_value(scores) for scores, _ in scored.values()]):
-                break
-        stored = {key: values for _, sides in scored.values() for key, values in sides.items()}
-        refuse_if_blind(stored, trials.title)
-        about = trials.about()
-        self.findings |= dict.fromkeys(about.findings)
-        save_arrays(scores_path(self.folder.path, round_), stored | about.picture)
-        quality = self.game.quality(round_) if round_ else None
-        accuracy = quality.accuracy if quality else self.training.get("accuracy")
-        return [
-            self.analyst.read(scores, attack, round_, accuracy, about.predicted_distance, arrays)
-            for attack, (scores, _) in scored.items()
-        ]
-
-    def _one_run(self, insertion: Insertion) -> list[Reading]:
-        assert isinstance(self.game, FederatedGame)
-        title, began = f"One run with {self.scenario.audit.canaries:,} canaries", time.perf_counter()
-        with self.progress.stage(title, 2 * self.scenario.training.rounds) as advance:
-            run = play_one_run(self.game.study, insertion, lambda: advance(1))
-        self.workers.trials_s += time.perf_counter() - began
-        self.training["accuracy_with_canaries"] = run.quality.accuracy
-        stored: Arrays = {f"semi.{side}": run.scores[run.included == (side == "present")] for side in SIDES}
-        refuse_if_blind(stored, "the run")
-        save_arrays(scores_path(self.folder.path, None), stored)
-        scores = CanaryScores(run.scores, run.included, self.analyst.tie_seed("semi", None))
-        return [self.analyst.read(scores, "semi", None, run.quality.accuracy, None, {})]
+    def _take(self, found: list[Evidence], run: TrainingRun, readings: list[Reading]) -> None:
+        """The evidence on one insertion."""
+        round_ = found[0].round
+        quality = run.quality(round_) if round_ else None
+        path, stored = scores_path(self.workspace.folder, round_), {}
+        if path in self.saved:
+            with np.load(path) as earlier:
+                stored = dict(earlier)
+        for evidence in found:
+            readings.append(self.analyst.read(evidence, quality.accuracy if quality else self.training.get("accuracy")))
+            stored |= evidence.stored
+            self.findings |= dict.fromkeys(evidence.findings)
+            self.training |= evidence.training
+            self.fields |= evidence.result
+            self.looks, self.cut_short = max(self.looks, evidence.looks), self.cut_short or evidence.cut_short
+        save_arrays(path, stored)
+        self.saved.add(path)
 
 
 def _versions() -> dict[str, str]:

@@ -8,27 +8,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedsemi.audit.games.base import Experiment
-from fedsemi.core.errors import AuditError, DivergedError
-from fedsemi.core.rng import Rng
+from fedsemi.core.errors import AuditError
 from fedsemi.core.files import atomic_file
+from fedsemi.core.rng import Rng
+from fedsemi.core.workspace import Arrays, Experiment
 
-SIDES = ("absent", "present")
-# By "attack.side".
-Arrays = dict[str, NDArray[np.generic]]
+_NUMBER = "[0-9]" * 9
 
 
 @dataclass(frozen=True)
 class Block:
-    """Trials `start` to `stop` of both worlds. Both are made together, so neither can outrun the other."""
+    """Trials `start` to `stop` of one job."""
 
     seed: int
-    insertion: str
+    folder: str
     purpose: str
     start: int
     stop: int
     size: int
-    """Of a full block. The last of a run may stop short."""
+    """Of a full block. The last of a job may stop short."""
 
     @property
     def trials(self) -> int:
@@ -37,32 +35,22 @@ class Block:
 
 def run_block(experiment: Experiment, block: Block, device: torch.device) -> Arrays:
     """Batches always run whole, so a trial's score does not depend on how many trials are asked for."""
-    batch, arrays = min(experiment.batch_size(device.type), block.size), {}
-    for side in SIDES:
-        with torch.no_grad():
-            batches = [
-                experiment.run(
-                    side == "present",
-                    batch,
-                    Rng(device, block.seed, block.purpose, block.insertion, side, first),
-                )
-                for first in range(block.start, block.stop, batch)
-            ]
-        for name in batches[0]:
-            values = torch.cat([scores[name] for scores in batches])[: block.trials]
-            if not values.isfinite().all():
-                raise DivergedError.at(f"a trial's {name} score")
-            arrays[f"{name}.{side}"] = values.cpu().numpy()
-    return arrays
+    batch = min(experiment.batch_size(device.type), block.size)
+    with torch.no_grad():
+        batches = [
+            experiment.run(first, batch, Rng(device, block.seed, block.purpose, block.folder, first))
+            for first in range(block.start, block.stop, batch)
+        ]
+    return {name: torch.cat([one[name] for one in batches])[: block.trials].cpu().numpy() for name in batches[0]}
 
 
 class BlockStore:
-    """The saved blocks of one insertion and purpose."""
+    """The saved blocks of one job."""
 
-    def __init__(self, run_folder: Path, seed: int, insertion: str, purpose: str, size: int) -> None:
-        self._folder = run_folder / "trials" / insertion
-        self._name, self._purpose, self._size = (seed, insertion, purpose), purpose, size
-        ranges = (path.stem.split("-")[1:] for path in self._folder.glob(f"{purpose}-*.npz"))
+    def __init__(self, run_folder: Path, seed: int, folder: str, purpose: str, size: int) -> None:
+        self._folder = run_folder / "trials" / folder
+        self._name, self._purpose, self._size = (seed, folder, purpose), purpose, size
+        ranges = (path.stem.split("-")[1:] for path in self._folder.glob(f"{purpose}-{_NUMBER}-{_NUMBER}.npz"))
         self._stops = dict(sorted((int(start), int(stop)) for start, stop in ranges))
 
     def missing(self, trials: int) -> list[Block]:

@@ -3,61 +3,61 @@
 import logging
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.core.threads import one_thread_per_task
-from fedsemi.results.folders import claimed, default_folder, refuse_if_other_sweep, short_hash, write_marker
 from fedsemi.core.grouping import grouped
+from fedsemi.core.threads import one_thread_per_task
+from fedsemi.core.visible import visible
 from fedsemi.report.write import write_sweep_report
+from fedsemi.results.folders import claimed, default_folder, refuse_if_other_sweep, short_hash, write_marker
 from fedsemi.results.result import Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
-from fedsemi.runner.audit import Command, audit_identity, run_audit
+from fedsemi.results.stored import SWEEP_MANIFEST, write_result
+from fedsemi.runner.audit import audit_identity, run_audit
 from fedsemi.runner.folder import for_json, refuse_if_other
 from fedsemi.runner.inputs import InputCache
-from fedsemi.runner.plan import plan_of, subject_of
+from fedsemi.runner.parts import Parts
 from fedsemi.runner.progress import Progress
-from fedsemi.runner.subject import Description
 from fedsemi.runner.workers import Workers
+from fedsemi.runner.workspace import Command
 from fedsemi.scenario.load import Draft
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.sweep import Cell
 from fedsemi.stats.looks import verdict_of
-from fedsemi.results.stored import SWEEP_MANIFEST, write_result
-from fedsemi.core.visible import visible
 
 
 def check_one(draft: Draft, scenario: Scenario) -> Plan:
-    return plan_of(subject_of(scenario, draft.origin, InputCache()).description)
+    return Parts.of(scenario, draft.origin, InputCache()).plan
 
 
 def check_sweep(draft: Draft, cells: list[Cell]) -> SweepPlan:
-    descriptions = _describe(draft, _sharing_data(cells), InputCache())
-    return SweepPlan(cells={cell.label: plan_of(descriptions[cell.folder_name]) for cell in cells})
+    plans = _of_each(draft, _sharing_data(cells), InputCache(), lambda parts: parts.plan)
+    return SweepPlan(cells={cell.label: plans[cell.folder_name] for cell in cells})
 
 
 def run_one(draft: Draft, scenario: Scenario, out: Path | None, progress: Progress, began: float) -> Result:
     with _command(scenario, progress, cells=1) as command:
         with progress.stage("Reading the data and sizing the claim"):
-            subject = subject_of(scenario, draft.origin, InputCache())
-            identity = audit_identity(subject.description)
+            parts = Parts.of(scenario, draft.origin, InputCache())
+            identity = audit_identity(parts)
         path = out or default_folder(draft.name, identity)
-        return run_audit(subject, scenario.audit.states("calibration_trials"), path, command, began)
+        return run_audit(parts, scenario.audit.states("calibration_trials"), path, command, began)
 
 
 def run_sweep(draft: Draft, cells: list[Cell], out: Path | None, progress: Progress, began: float) -> SweepResult:
     cache, order = InputCache(), _sharing_data(cells)
     with _command(cells[0].scenario, progress, len(cells)) as command:
         with progress.stage(f"Checking {len(cells)} cells"):
-            descriptions = _describe(draft, order, cache)
+            identities = _of_each(draft, order, cache, audit_identity)
         path = out or default_folder(draft.name, _grid_identity(draft))
         grid = short_hash(_grid_identity(draft))
 
         def refuse() -> None:
-            for name, description in descriptions.items():
-                refuse_if_other(path / name, audit_identity(description))
-            refuse_if_other_sweep(path, grid, descriptions)
+            for name, identity in identities.items():
+                refuse_if_other(path / name, identity)
+            refuse_if_other_sweep(path, grid, identities)
 
         with claimed(path, SWEEP_MANIFEST, refuse):
             write_marker(path / SWEEP_MANIFEST, grid=grid)
@@ -91,29 +91,31 @@ def _sharing_data(cells: list[Cell]) -> list[Cell]:
     return [cell for group in groups.values() for cell in group]
 
 
-def _describe(draft: Draft, cells: list[Cell], cache: InputCache) -> dict[str, Description]:
+def _of_each[Found](
+    draft: Draft, cells: list[Cell], cache: InputCache, find: Callable[[Parts], Found]
+) -> dict[str, Found]:
     """Faults that only the data or the model can show are found for every cell before any runs.
 
-    The subjects are not kept, since each may hold a data set and a model of its own.
+    The parts are not kept, since each may hold a data set and a model of its own.
     """
-    descriptions, faults = {}, {}
+    found, faults = {}, {}
     # Backwards, so that the first cell's data is the one left in the cache.
     for cell in reversed(cells):
         try:
-            descriptions[cell.folder_name] = subject_of(cell.scenario, draft.origin, cache).description
+            found[cell.folder_name] = find(Parts.of(cell.scenario, draft.origin, cache))
         except InputError as error:
             faults[str(error)] = cell.label
     if faults:
         raise InputError("\n".join(f"At {label}: {fault}" for fault, label in reversed(faults.items())))
-    return descriptions
+    return found
 
 
 def _run_cell(draft: Draft, cell: Cell, cache: InputCache, path: Path, command: Command) -> SweepCell:
     result, failure, began = None, None, time.perf_counter()
     try:
-        subject = subject_of(cell.scenario, draft.origin, cache)
+        parts = Parts.of(cell.scenario, draft.origin, cache)
         stated = cell.scenario.audit.states("calibration_trials")
-        result = run_audit(subject, stated, path / cell.folder_name, command, began)
+        result = run_audit(parts, stated, path / cell.folder_name, command, began)
     except (InputError, AuditError) as error:
         failure = visible(error) or type(error).__name__
     except OSError:

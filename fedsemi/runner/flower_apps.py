@@ -1,4 +1,4 @@
-"""The built-in system as a ServerApp and a ClientApp, for Flower's own runtimes.
+"""The simulator as a ServerApp and a ClientApp, for Flower's own runtimes.
 
 The run config names the `scenario`, and the folder `out` to which the server writes the snapshots.
 """
@@ -8,22 +8,23 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+# It turns Flower's telemetry off, so it comes before Flower.
+from fedsemi.simulator.flower.strategy import FederationStrategy, train_as_client
+
+# isort: split
 import torch
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedsemi.data.split import Split
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.simulator.evaluation import starting_parameters
-from fedsemi.simulator.system import System
 from fedsemi.core.threads import work_on_one_thread
-from fedsemi.simulator.flower.strategy import SystemStrategy, to_record, train_as_client
-from fedsemi.runner.builtin import BuiltinSubject
 from fedsemi.runner.inputs import InputCache
-from fedsemi.runner.plan import subject_of
-from fedsemi.simulator.checkpoints import Trunk
+from fedsemi.runner.parts import Parts
 from fedsemi.scenario.load import read_draft
+from fedsemi.simulator.checkpoints import Checkpoints
+from fedsemi.simulator.subject import Simulator
+from fedsemi.simulator.training import Federation
 
 _PATIENCE_S = 60
 
@@ -32,21 +33,21 @@ server_app, client_app = ServerApp(), ClientApp()
 
 @server_app.main()
 def _serve(grid: Grid, context: Context) -> None:
-    system, split = _system(str(context.run_config["scenario"]))
+    simulator, federation = _simulator(str(context.run_config["scenario"]))
     out = Path(str(context.run_config["out"])).expanduser()
-    trunk = Trunk(out, system)
-    if not out.is_absolute() or trunk.rounds_saved():
+    saved = Checkpoints(out, federation.system)
+    if not out.is_absolute() or any(out.glob("snapshots/*")):
         raise InputError(f"out: give the absolute path of a folder that holds no snapshots, not {str(out)!r}.")
-    state = system.initial_state(starting_parameters(system, split.reference))
-    strategy = SystemStrategy(system, state, _nodes_by_partition(grid, len(system.clients)), trunk.save)
-    trunk.save(state)
-    strategy.start(grid, to_record(state.parameters), num_rounds=system.scenario.training.rounds)
+    state = simulator.initial_state(federation)
+    strategy = FederationStrategy(federation, state, _nodes_by_partition(grid, len(federation.clients)), saved.save)
+    saved.save(state)
+    strategy.train(grid)
 
 
 @client_app.train()
 def _train(message: Message, context: Context) -> Message:
-    system, _ = _system(str(context.run_config["scenario"]))
-    return train_as_client(system, message, context)
+    _, federation = _simulator(str(context.run_config["scenario"]))
+    return train_as_client(federation, message, context)
 
 
 @client_app.query()
@@ -56,14 +57,13 @@ def _name_partition(message: Message, context: Context) -> Message:
 
 
 @cache
-def _system(scenario: str) -> tuple[System, Split]:
+def _simulator(scenario: str) -> tuple[Simulator, Federation]:
     work_on_one_thread()
     draft = read_draft(scenario)
-    subject = subject_of(draft.validated(), draft.origin, InputCache())
-    if not isinstance(subject, BuiltinSubject):
+    subject = Parts.of(draft.validated(), draft.origin, InputCache()).subject
+    if not isinstance(subject, Simulator):
         raise InputError(f"{scenario} does not configure fedsemi's own federation, which is what these apps run.")
-    inputs = subject.inputs
-    return System.of(subject.mechanism, inputs.model, inputs.split, torch.device("cpu")), inputs.split
+    return subject, subject.federation(torch.device("cpu"))
 
 
 def _nodes_by_partition(grid: Grid, clients: int) -> Sequence[int]:

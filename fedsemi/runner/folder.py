@@ -13,14 +13,16 @@ import tomli_w
 from fedsemi import __version__
 from fedsemi.core.errors import InputError
 from fedsemi.core.files import FILE_MODE, write_atomically
+from fedsemi.core.visible import visible
 from fedsemi.results.folders import LOG, UNCHANGED, claimed, stored_files
 from fedsemi.results.ledger import Ledger
 from fedsemi.results.result import FORMAT, Result, read_scenario
-from fedsemi.runner.progress import logger
-from fedsemi.scenario.inputs import uses_files
-from fedsemi.scenario.schema import Scenario
 from fedsemi.results.stored import MANIFEST, read_json, read_result, write_result
-from fedsemi.core.visible import visible
+from fedsemi.runner.progress import logger
+from fedsemi.scenario.games import game_of
+from fedsemi.scenario.inputs import uses_files
+from fedsemi.scenario.options import plugins
+from fedsemi.scenario.schema import Scenario
 
 # They change how much is measured, but not what.
 _NOT_IDENTITY = ("audit.trials", "audit.calibration_trials")
@@ -38,13 +40,19 @@ def for_json(settings: dict[str, Any]) -> dict[str, Any]:
 
 def write_scenario(folder: Path, scenario: Scenario) -> None:
     values = scenario.as_dict()
-    names_files = uses_files(scenario.data, scenario.model) or scenario.flower.in_use
+    names_files = uses_files(scenario.data, scenario.model) or scenario.flower.in_use or plugins(scenario)
     values["base"] = Path(os.path.relpath(scenario.base, folder.resolve())).as_posix() if names_files else "."
     content = tomli_w.dumps({key: value for key, value in values.items() if value != {}}).encode()
     ledger = Ledger(folder)
     # The user may have edited the stored scenario and be running it. Then it is right as it is.
     if ledger.may_write("scenario.toml", content) or not _holds_scenario(folder, scenario):
         ledger.write({"scenario.toml": content})
+
+
+def _budget(scenario: Scenario) -> str:
+    """How much is measured. Each value that a folder has had is a look at it."""
+    key = game_of(scenario).budget
+    return f"{getattr(scenario.audit, key)} {key}"
 
 
 def _holds_scenario(folder: Path, scenario: Scenario) -> bool:
@@ -82,14 +90,14 @@ class RunFolder:
             self._save()
         return self._manifest["chosen"][name]
 
-    def look_number(self, trials: int) -> int:
-        """Which of this folder's trial counts this is, from 1."""
-        return [*self._manifest["looks"], trials].index(trials) + 1
+    def look_number(self, scenario: Scenario) -> int:
+        """Which of this folder's budgets this is, from 1."""
+        return [*self._manifest["looks"], _budget(scenario)].index(_budget(scenario)) + 1
 
-    def finished_result(self, trials: int) -> Result | None:
+    def finished_result(self, scenario: Scenario) -> Result | None:
         """None also if a stored file is missing or cut short: the audit then makes it again from its trials."""
         sizes = self._manifest.get("sizes")
-        if self._manifest.get("finished") == trials and sizes and sizes.items() <= self._sizes().items():
+        if self._manifest.get("finished") == _budget(scenario) and sizes and sizes.items() <= self._sizes().items():
             with suppress(InputError):
                 result = read_result(self.path)
                 return result if result.private else None
@@ -101,11 +109,11 @@ class RunFolder:
 
     def finish(self, scenario: Scenario, result: Result) -> None:
         # The look is counted before anyone can see its result.
-        looks = list(dict.fromkeys([*self._manifest["looks"], scenario.audit.trials]))
+        looks = list(dict.fromkeys([*self._manifest["looks"], _budget(scenario)]))
         self._save(looks=looks, finished=None)
         write_scenario(self.path, scenario)
         write_result(result)
-        self._save(finished=scenario.audit.trials, sizes=self._sizes())
+        self._save(finished=_budget(scenario), sizes=self._sizes())
 
     def restore_scenario(self, scenario: Scenario) -> None:
         if not _holds_scenario(self.path, scenario):

@@ -5,10 +5,12 @@ import math
 import psutil
 import torch
 
-from fedsemi.audit.study import reference_size
 from fedsemi.core.errors import InputError
-from fedsemi.simulator.honest import BANK_VALUES
+from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
+from fedsemi.simulator.auditor import reference_size
+from fedsemi.simulator.honest import STORED_VALUES
+from fedsemi.simulator.units import UNITS
 
 _LIBRARIES = 600 * 2**20
 # CUDA's context and workspaces, and a batch of trials.
@@ -19,18 +21,20 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
     """An estimate of one process's peak, in bytes. An audit that cannot fit this machine or its GPU is refused."""
     audit, training = scenario.audit, scenario.training
     vector, cohort = 4 * parameters, training.clients_per_round
-    every_round = scenario.weighs_every_round
-    whole_run = every_round or audit.game != "replay" or scenario.privacy.mechanism == "ftrl"
+    game, every_round = game_of(scenario), scenario.weighs_every_round
+    whole_run = every_round or not game.replays or scenario.mechanism.correlated
     played = (
         training.rounds
         if whole_run
         else min(audit.release_every + (audit.horizon if audit.horizon != "auto" else 1), training.rounds)
     )
     references = reference_size(audit.reference_size, parameters)
-    banked = min(max(scenario.data.clients, 500 if scenario.record_level else 100) * played, BANK_VALUES // parameters)
+    stored = min(
+        max(scenario.data.clients, UNITS[scenario.mechanism.unit].stored_updates) * played, STORED_VALUES // parameters
+    )
     # Without noise, no direction of the reference is negligible, and the attack keeps them all.
-    noiseless = scenario.privacy.mechanism == "none" or scenario.privacy.noise_multiplier == 0
-    kept = training.rounds if every_round and noiseless and audit.game == "full" else 0
+    noiseless = not scenario.mechanism.private or scenario.privacy.noise_multiplier == 0
+    kept = training.rounds if every_round and noiseless and game.from_start else 0
     canaries = (
         audit.canaries
         if scenario.sampled
@@ -39,10 +43,10 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
     needs = {
         "the data": data_bytes,
         "audit.reference_size": vector * references * (1 + noiseless + kept) + 12 * references**2,
-        "training.clients_per_round": vector * (max(banked, 2 * cohort * played) if audit.game == "replay" else 0)
+        "training.clients_per_round": vector * (max(stored, 2 * cohort * played) if game.replays else 0)
         + vector * 3 * cohort,
         "training.rounds": vector * 6 * played,
-        "audit.canaries": vector * 4 * canaries if audit.game == "one-run" else 0,
+        "audit.canaries": vector * 4 * canaries if game.budget == "canaries" else 0,
         "audit.trials": 48 * audit.trials * len(audit.attacks),
     }
     host = psutil.virtual_memory().total

@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from safetensors.numpy import save
 
-from fedsemi.core.insertion import planned_insertions
+from fedsemi.core.claims import Covers, Guarantee
 from fedsemi.core.errors import InputError
-from fedsemi.simulator.evaluation import Quality, evaluate, starting_parameters
-from fedsemi.simulator.mechanisms.plain import Plain
-from fedsemi.simulator.system import System
 from fedsemi.core.files import write_atomically
+from fedsemi.core.insertion import round_name
+from fedsemi.core.notes import Note
+from fedsemi.core.records import Claim, TrainingSummary
+from fedsemi.core.subject import Description, Quality
+from fedsemi.core.workspace import Workspace
 from fedsemi.flower.clients import OwnClients, record_of
 from fedsemi.flower.deployment import running_users_code
 from fedsemi.flower.game import OwnCodeGame
 from fedsemi.flower.launch import code_fingerprint, launch
 from fedsemi.flower.schedule import scanned_rounds
 from fedsemi.flower.trunk import Start, run_trunk
-from fedsemi.results.result import Training, insertion_name
-from fedsemi.runner.inputs import InputCache, Inputs
-from fedsemi.runner.plan import resolved_for, with_inputs
-from fedsemi.runner.subject import Description, Site
-from fedsemi.simulator.checkpoints import is_whole
+from fedsemi.runner.inputs import InputCache
+from fedsemi.runner.simulator import noiseless_simulator, resolved_for, with_inputs
 from fedsemi.scenario.schema import Scenario
-from fedsemi.scenario.unused import idle_notes
-from fedsemi.stats.accounting import Exposure, Guarantee
-from fedsemi.stats.curves import Line
+from fedsemi.simulator.checkpoints import is_whole
+from fedsemi.simulator.evaluation import evaluate
+from fedsemi.simulator.inputs import Inputs
+from fedsemi.stats.accounting import EpsilonDelta, GaussianReleases
 
 # Only for types: `fedsemi.flower` must turn telemetry off before Flower is imported.
 if TYPE_CHECKING:
@@ -57,16 +57,14 @@ def own_code_subject(scenario: Scenario, origin: str, cache: InputCache) -> "Own
     return OwnCodeSubject(resolved, inputs, facts, len(start.checkpoint.pickled))
 
 
-def stated_guarantee(scenario: Scenario) -> Guarantee | None:
+def stated_guarantee(scenario: Scenario) -> tuple[Guarantee | None, Covers]:
     """A noise multiplier claims one Gaussian release in each round. A bare ε claims only its line."""
     privacy = scenario.privacy
     if privacy.epsilon is not None:
-        line = Line(privacy.epsilon, privacy.delta)
-        return Guarantee(privacy.epsilon, privacy.delta, line, "client", privacy.neighbours, privacy.covers)
-    if privacy.mechanism == "none" or not privacy.noise_multiplier:
-        return None
-    once = Exposure(privacy.noise_multiplier, replace=scenario.replaces)
-    return Guarantee(once.epsilon(privacy.delta), privacy.delta, once.curve(), "client", privacy.neighbours, "round")
+        return EpsilonDelta(privacy.epsilon, privacy.delta), privacy.covers
+    if not scenario.mechanism.private or not privacy.noise_multiplier:
+        return None, "round"
+    return GaussianReleases(privacy.noise_multiplier, replace=scenario.replaces), "round"
 
 
 @dataclass(frozen=True)
@@ -79,35 +77,40 @@ class OwnCodeSubject:
 
     @cached_property
     def description(self) -> Description:
-        scenario, guarantee = self.scenario, stated_guarantee(self.scenario)
+        scenario, privacy, (guarantee, covers) = self.scenario, self.scenario.privacy, stated_guarantee(self.scenario)
         fingerprints = (self.inputs.fingerprints if self.inputs else {}) | {"Flower code": code_fingerprint(scenario)}
-        training = Training(noise_multiplier=scenario.privacy.noise_multiplier if guarantee else None)
-        return Description(scenario, guarantee, training, fingerprints, self.facts, list(self._notes()))
+        training = TrainingSummary(noise_multiplier=privacy.noise_multiplier if guarantee else None)
+        epsilon, curve = (guarantee.epsilon(privacy.delta), guarantee.curve()) if guarantee else (None, None)
+        claim = Claim(epsilon=epsilon, delta=privacy.delta, unit="client", neighbours=privacy.neighbours, covers=covers)
+        return Description(claim, curve, training, fingerprints, self.facts, list(map(Note, self._notes())))
 
-    def train(self, site: Site) -> OwnCodeGame:
+    def train(self, workspace: Workspace) -> OwnCodeGame:
         scenario, rounds = self.scenario, self.scenario.training.rounds
         clients, arrays, weight = None, None, scenario.flower.weight
         qualities: dict[int, Quality] = {}
         if self.inputs:
             split = self.inputs.split
-            system = System.of(Plain(scenario, split.clients.sizes, 0.0), self.inputs.model, split, site.device)
-            clients = OwnClients(system)
-            arrays = record_of(system.model, starting_parameters(system, split.reference))
+            simulator = noiseless_simulator(scenario, self.inputs)
+            federation = simulator.federation(workspace.device)
+            clients = OwnClients(federation.system, federation.clients)
+            arrays = record_of(federation.system.model, simulator.initial_state(federation).parameters)
             if scenario.canary.kind == "update":
                 weight = weight or int(split.clients.sizes.max())
         functions = clients.functions if clients else {}
-        audited = {insertion.rounds[0] for insertion in planned_insertions(scenario)}
+        audited = set(scenario.audited_rounds)
         if scenario.audit.rounds == "auto":
             audited = scanned_rounds(rounds, self.checkpoint_bytes)
 
-        with site.progress.stage(f"Training {rounds} rounds of your Flower code", rounds + 1) as advance:
+        with workspace.stage(f"Training {rounds} rounds of your Flower code", rounds + 1) as advance:
 
             def on_model(round_: int, record: "ArrayRecord") -> None:
-                _save_snapshot(site, round_, record)
+                _save_snapshot(workspace, round_, record)
                 if clients and round_ in (0, rounds, *audited):
                     with torch.no_grad():
                         parameters = clients.parameters_of(record)
-                        qualities[round_] = evaluate(clients.system, parameters, split.test, f"after round {round_}")
+                        qualities[round_] = evaluate(
+                            clients.system, parameters, clients.shards, split.test, f"after round {round_}"
+                        )
                 advance(1)
 
             # A strategy cannot be stored, so a run that resumes trains its trunk again.
@@ -118,8 +121,7 @@ class OwnCodeSubject:
         def relaunch() -> Start:
             return Start.first(launch(scenario, arrays, (scenario.seed, "relaunch")))
 
-        guarantee = self.description.guarantee
-        return OwnCodeGame(scenario, guarantee, trunk, functions, weight, relaunch, qualities.get, site.progress.say)
+        return OwnCodeGame(scenario, self.description, trunk, functions, weight, relaunch, qualities.get, workspace.say)
 
     def _notes(self) -> Iterator[str]:
         scenario = self.scenario
@@ -134,15 +136,20 @@ class OwnCodeSubject:
                 "Where replays reuse honest training, the rounds after the canary's reuse its round's updates. "
                 "Mods, sampling, aggregation and noise always run afresh."
             )
-        yield from idle_notes(scenario)
+        if scenario.privacy.epsilon is not None and scenario.privacy.covers == "run":
+            yield (
+                "A claim on the whole run may count on sampling, so the auditing client has a seat only when your "
+                'strategy samples it, in one replayed round. A claim on one round, privacy.covers = "round", is tested '
+                "far harder."
+            )
 
 
-def _save_snapshot(site: Site, round_: int, record: "ArrayRecord") -> None:
-    path = site.folder / "snapshots" / f"{insertion_name(round_)}.safetensors"
+def _save_snapshot(workspace: Workspace, round_: int, record: "ArrayRecord") -> None:
+    path = workspace.folder / "snapshots" / f"{round_name(round_)}.safetensors"
     content = save({name: np.array(array.numpy(), order="C") for name, array in record.items()})
-    if is_whole(path) and path.read_bytes() != content and any(site.folder.glob("trials/*/*.npz")):
+    if is_whole(path) and path.read_bytes() != content and any(workspace.folder.glob("trials/*/*.npz")):
         raise InputError(
-            f"{site.folder} cannot be resumed: your code gave another model after round {round_} than it did before, "
+            f"{workspace.folder} cannot be resumed: your code gave another model after round {round_} than before, "
             "so new trials would not match the saved ones. It reads data that has changed, or has randomness that "
             "fedsemi cannot seed, such as os.urandom. Choose another --out."
         )

@@ -2,17 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
 
 from fedsemi.core.visible import visible
+from fedsemi.core.workspace import Advance
 
 logger = logging.getLogger("fedsemi")
 logger.addHandler(logging.NullHandler())
-Advance = Callable[[float], None]
 _PLAIN_INTERVAL_S = 10
 
 

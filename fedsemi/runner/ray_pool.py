@@ -12,10 +12,10 @@ import ray
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from fedsemi.audit.games.base import Experiment
 from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.threads import work_on_one_thread
-from fedsemi.runner.blocks import Arrays, Block, run_block
+from fedsemi.core.workspace import Arrays, Experiment
+from fedsemi.runner.blocks import Block, run_block
 from fedsemi.runner.progress import Progress, logger
 from fedsemi.runner.ray_start import ray_session
 from fedsemi.runner.shipping import Packer, Unpacker

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fedsemi.audit.games.base import Experiment
 from fedsemi.core.errors import InputError
 from fedsemi.core.threads import MOST_THREADS, in_threads
-from fedsemi.runner.blocks import Arrays, Block, run_block
+from fedsemi.core.workspace import Arrays, Experiment
+from fedsemi.runner.blocks import Block, run_block
 from fedsemi.runner.progress import Progress
 from fedsemi.scenario.schema import Compute
 
@@ -49,7 +49,7 @@ class Workers:
         return min(self._cores, MOST_THREADS) if threadsafe and self.device.type == "cpu" else 1
 
     def warm_up(self) -> None:
-        """Where Ray is certain to be used, its actors start while the trunk trains."""
+        """Where Ray is certain to be used, its actors start while the subject trains."""
         if self._compute.workers not in (0, "auto") or self._joins_a_cluster:
             self._start_ray()
 

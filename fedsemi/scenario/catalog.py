@@ -1,67 +1,99 @@
-"""Estimators, attacks, canaries and mechanisms by name. Code is named as text, so checking a scenario imports none."""
+"""Mechanisms, attacks and canaries by name, or as the plug-ins that `module:name` gives.
 
-from dataclasses import dataclass
+Attacks and canaries are listed as text, so that checking a scenario imports no torch.
+"""
+
 from importlib import import_module
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, NamedTuple
 
-Estimator = Literal["rank", "clopper-pearson", "dkw"]
+from fedsemi.core.errors import InputError, did_you_mean
+from fedsemi.core.mechanism import Mechanism
+from fedsemi.core.usercode import is_spec, load_object
+from fedsemi.core.view import View
+from fedsemi.simulator.mechanisms.adaptive import Adaptive
+from fedsemi.simulator.mechanisms.central import Central
+from fedsemi.simulator.mechanisms.distributed import Distributed
+from fedsemi.simulator.mechanisms.dp_sgd import DpSgd
+from fedsemi.simulator.mechanisms.ftrl import Ftrl
+from fedsemi.simulator.mechanisms.local import Local
+from fedsemi.simulator.mechanisms.plain import Plain
+
+# By table, the key that may name plug-ins.
+PLUGIN_TABLES = {"privacy": "mechanism", "audit": "attacks", "canary": "kind"}
 
 
-@dataclass(frozen=True)
-class AttackSpec:
-    """What an attack observes; it is handed nothing else."""
-
+class Listed(NamedTuple):
     code: str
-    observes: Literal["weights", "losses"]
-    knows_round: bool
-    snapshots: Literal["all", "last"] = "all"
-    # Fitted on calibration trials before it scores the counted ones.
-    fitted: bool = False
+    view: View
 
-    @property
-    def view(self) -> str:
-        seen = "every released model" if self.snapshots == "all" else "the last model"
-        what = f"the weights of {seen}" if self.observes == "weights" else f"the canary's loss on {seen}"
-        return f"{what}; insertion round {'known' if self.knows_round else 'unknown'}"
 
+MECHANISMS: dict[str, type[Mechanism]] = {
+    "none": Plain,
+    "central": Central,
+    "adaptive": Adaptive,
+    "local": Local,
+    "distributed": Distributed,
+    "ftrl": Ftrl,
+    "dp-sgd": DpSgd,
+}
 
 ATTACKS = {
-    "semi": AttackSpec("semi:SEMI", "weights", knows_round=True),
-    "semi-paper": AttackSpec("paper:SEMI_PAPER", "weights", knows_round=True),
-    "cosine": AttackSpec("cosine:COSINE", "weights", knows_round=True),
-    "semi-max": AttackSpec("semi:SEMI_MAX", "weights", knows_round=False),
-    "semi-unif": AttackSpec("semi:SEMI_UNIF", "weights", knows_round=False),
-    "final": AttackSpec("final:FINAL", "weights", knows_round=False, snapshots="last"),
-    "loss-diff": AttackSpec("losses:LOSS_DIFF", "losses", knows_round=True),
-    "loss-ratio": AttackSpec("losses:LOSS_RATIO", "losses", knows_round=True),
-    "delta-diff": AttackSpec("losses:DELTA_DIFF", "losses", knows_round=False),
-    "delta-ratio": AttackSpec("losses:DELTA_RATIO", "losses", knows_round=False),
-    "back-front-diff": AttackSpec("losses:BACK_FRONT_DIFF", "losses", knows_round=False, snapshots="last"),
-    "back-front-ratio": AttackSpec("losses:BACK_FRONT_RATIO", "losses", knows_round=False, snapshots="last"),
-    "lira": AttackSpec("lira:LIRA", "losses", knows_round=False, snapshots="last", fitted=True),
+    "semi": Listed("semi:Semi", View()),
+    "semi-paper": Listed("paper:SemiPaper", View()),
+    "cosine": Listed("cosine:Cosine", View()),
+    "semi-max": Listed("semi:SemiMax", View(knows_round=False)),
+    "semi-unif": Listed("semi:SemiUniform", View(knows_round=False)),
+    "final": Listed("final:Final", View(knows_round=False, snapshots="last")),
+    "loss-diff": Listed("losses:LossDifference", View("losses")),
+    "loss-ratio": Listed("losses:LossRatio", View("losses")),
+    "delta-diff": Listed("losses:LossDifference", View("losses", knows_round=False)),
+    "delta-ratio": Listed("losses:LossRatio", View("losses", knows_round=False)),
+    "back-front-diff": Listed("losses:LossDifference", View("losses", knows_round=False, snapshots="last")),
+    "back-front-ratio": Listed("losses:LossRatio", View("losses", knows_round=False, snapshots="last")),
+    "lira": Listed("lira:Lira", View("losses", knows_round=False, snapshots="last", fitted=True)),
 }
-MEAN_GAME_ATTACKS = ("semi", "semi-max", "semi-unif", "final")
 
 CANARIES = {
-    "update": "update:choose",
-    "natural": "natural:choose",
-    "mislabelled": "natural:choose",
-    "outlier": "outlier:choose",
-    "crafted": "crafted:choose",
+    "update": "update:Update",
+    "natural": "natural:Natural",
+    "mislabelled": "natural:Mislabelled",
+    "outlier": "outlier:Outlier",
+    "crafted": "crafted:Crafted",
 }
 
-MECHANISMS = {
-    "none": "plain:Plain",
-    "central": "central:Central",
-    "adaptive": "adaptive:Adaptive",
-    "local": "shares:Local",
-    "distributed": "shares:Distributed",
-    "ftrl": "ftrl:Ftrl",
-    "dp-sgd": "record:RecordLevel",
-}
+BUILT_IN: dict[str, dict[str, Any]] = {"privacy": MECHANISMS, "audit": ATTACKS, "canary": CANARIES}
+_INTERFACES = {"privacy": "mechanism:Mechanism", "audit": "attack:Attack", "canary": "canary:Canary"}
 
 
-def load_named(package: str, code: str) -> Any:
-    """The object that an entry above names, from a package of fedsemi."""
+def mechanism_kind(name: str, base: Path) -> type[Mechanism]:
+    return MECHANISMS.get(name) or plugin("privacy", name, base)
+
+
+def attack_kind(name: str, base: Path) -> Any:
+    return _own("audit.attacks", ATTACKS[name].code) if name in ATTACKS else plugin("audit", name, base)
+
+
+def canary_kind(name: str, base: Path) -> Any:
+    return _own("audit.canaries", CANARIES[name]) if name in CANARIES else plugin("canary", name, base)
+
+
+def view_of(name: str, base: Path) -> View:
+    return ATTACKS[name].view if name in ATTACKS else plugin("audit", name, base).view
+
+
+def plugin(table: str, spec: str, base: Path) -> Any:
+    """The class that `spec` names in this table. The message of an `InputError` starts with the key."""
+    key, names = f"{table}.{PLUGIN_TABLES[table]}", BUILT_IN[table]
+    if not is_spec(spec):
+        hint = did_you_mean(spec, names)
+        raise InputError(f"{key}: should be one of: {', '.join(names)}, or module:name; got {spec!r:.80}.{hint}")
+    kind, interface = load_object(spec, base, key), _own("core", _INTERFACES[table])
+    if not (isinstance(kind, type) and issubclass(kind, interface)):
+        raise InputError(f"{key}: {spec} should be a subclass of fedsemi.plugins.{interface.__name__}.")
+    return kind
+
+
+def _own(package: str, code: str) -> Any:
     module, _, name = code.partition(":")
     return getattr(import_module(f"fedsemi.{package}.{module}"), name)

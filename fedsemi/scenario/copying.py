@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsemi.core.errors import InputError
-from fedsemi.scenario.load import find_shipped, read_draft
 from fedsemi.core.usercode import is_spec, source_files
+from fedsemi.scenario.load import find_shipped, read_draft
 
 
 def copy_shipped(name: str, folder: Path) -> list[Path]:

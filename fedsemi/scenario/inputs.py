@@ -1,58 +1,16 @@
-"""The `[data]` and `[model]` tables."""
+"""Defaults and checks of the `[data]` and `[model]` tables."""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field
-
-from fedsemi.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_VALUES
 from fedsemi.core.errors import did_you_mean
-from fedsemi.core.settings import MAX_CLIENTS, Count, Positive, Problem, Table, Whole
-from fedsemi.models.settings import NAMED_MODELS, ModelSettings
+from fedsemi.core.settings import Problem
 from fedsemi.core.usercode import is_spec, spec_problem
+from fedsemi.data.limits import MAX_VALUES
+from fedsemi.data.settings import NAMED_SOURCES, Data, located
+from fedsemi.models.settings import NAMED_MODELS, ModelSettings
 
-NAMED_SOURCES = ("digits", "synthetic", "fashion-mnist", "mnist", "cifar10")
 _RELATIVE = "Paths start from the scenario's folder."
-
-
-class Data(Table):
-    """The data set and its division among clients."""
-
-    source: str = "fashion-mnist"
-    """`digits`, `synthetic`, `fashion-mnist`, `mnist` or `cifar10`; a CSV, TSV, Parquet or npz file; a folder
-    of LEAF or IDX files; or `module:function`, which runs that module."""
-    clients: Annotated[Count, Field(le=MAX_CLIENTS)] = 100
-    """The population. Under `natural` the data decides it."""
-    partition: Literal["iid", "dirichlet", "natural", "auto"] = "iid"
-    """How rows go to clients. By default `dirichlet` where `alpha` is given, `natural` with a
-    `client_column`, and `auto` for your other data: `natural` if it names clients, else `iid`."""
-    alpha: Positive = 0.5
-    """The Dirichlet concentration. Smaller means more skew, in labels and in size."""
-    reference: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The auditor's share of the training rows: canaries, mock clients and pre-training."""
-    label_column: str | None = None
-    """The column to predict. By default `label`, or the first of a table without a header."""
-    client_column: str | None = None
-    """The column that says which client holds each row."""
-    drop_columns: list[str] = Field(default=[])
-    """Columns to leave out."""
-    text_columns: list[str] = Field(default=[])
-    """Columns to read as categories although they hold numbers, such as postcodes."""
-    header: bool = True
-    """Whether a table's columns have names. If not, they are called `"1"`, `"2"`, and so on."""
-    decimal: Literal[".", ","] | None = None
-    """A table's decimal mark. Needed only where every number could be read both ways, like 1,500."""
-    scale: Literal["auto", "standard", "none"] = "auto"
-    """`auto` standardises a table's numbers, and divides pixels of 0 to 255 by 255. `standard` also
-    standardises arrays. `none` leaves your values as they are."""
-    rows: Annotated[Count, Field(le=10_000_000)] = 10_000
-    """Rows of the `synthetic` source."""
-    features: Annotated[Count, Field(le=MAX_COLUMNS)] = 20
-    """Features of the `synthetic` source."""
-    classes: Annotated[Whole, Field(ge=0, le=MAX_CLASSES)] = 10
-    """Classes of the `synthetic` source. For any source, 0 makes the label continuous; that is the default
-    with the `linear` model."""
 
 
 def resolve_data(data: Data, model: ModelSettings) -> Data:
@@ -68,10 +26,6 @@ def resolve_data(data: Data, model: ModelSettings) -> Data:
 def uses_files(data: Data, model: ModelSettings) -> bool:
     """Whether these tables name a path or module, which is looked up from the scenario's base."""
     return data.source not in NAMED_SOURCES or bool(model.code) or model.weights is not None
-
-
-def located(name: str, base: Path) -> Path:
-    return base / Path(name).expanduser()
 
 
 def input_problems(data: Data, model: ModelSettings, base: Path) -> Iterator[Problem]:

@@ -12,11 +12,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fedsemi.core.errors import InputError, did_you_mean
+from fedsemi.core.settings import Problem, Table, dotted
 from fedsemi.scenario import checks
+from fedsemi.scenario.catalog import PLUGIN_TABLES
 from fedsemi.scenario.defaults import resolve
+from fedsemi.scenario.options import name_problems
 from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.shipped import shipped_scenarios
-from fedsemi.core.settings import Problem, Table
 
 ScenarioLike = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 _MAX_FILE_BYTES = 1 << 20
@@ -45,13 +47,12 @@ class Draft:
                 if isinstance(axes := values.get("sweep"), dict):
                     values["sweep"] = dict(filter(None, (_without(cleared, *axis) for axis in axes.items())))
         for key, value in overrides.items():
-            table, _, name = key.partition(".")
-            if not name:
-                values[table] = value
-            elif isinstance(values.setdefault(table, {}), dict):
-                values[table][name.strip("\"'")] = value
-            else:
-                raise InputError(f"{self.origin}: cannot set {key}, because {table} is not a table.")
+            *tables, name = _path(key)
+            place = values
+            for table in tables:
+                if not isinstance(place := place.setdefault(table, {}), dict):
+                    raise InputError(f"{self.origin}: cannot set {key}, because {table} is not a table.")
+            place[name] = copy.deepcopy(value)
         return Draft(values, self.name, self.origin, self.folder).tidied()
 
     def tidied(self) -> "Draft":
@@ -59,10 +60,7 @@ class Draft:
         sweep = self.values.get("sweep")
         if not isinstance(sweep, dict):
             return self
-        axes: dict[str, Any] = {}
-        for key, value in sweep.items():
-            axes |= {f"{key}.{name}": axis for name, axis in value.items()} if type(value) is dict else {key: value}
-        return Draft(self.values | {"sweep": axes}, self.name, self.origin, self.folder)
+        return Draft(self.values | {"sweep": dotted(sweep)}, self.name, self.origin, self.folder)
 
     def validated(self) -> Scenario:
         """The scenario with its base made absolute, and context defaults still open."""
@@ -81,7 +79,14 @@ class Draft:
             for problem in found:
                 _remove(values, problem.key)
             scenario = Scenario.model_validate(values)
-        scenario = scenario.model_copy(update={"base": str((self.folder / scenario.base).resolve())})
+        base = {"base": str((self.folder / scenario.base).resolve())}
+        if unknown := list(name_problems(scenario.model_copy(update=base))):
+            found += unknown
+            for problem in unknown:
+                _remove(values, problem.key)
+                _remove(values, f"{problem.key.partition('.')[0]}.options")
+            scenario = Scenario.model_validate(values)
+        scenario = scenario.model_copy(update=base)
         invalid = {problem.key for problem in found}
         found += [
             problem
@@ -175,6 +180,11 @@ def known_keys() -> list[str]:
     return keys
 
 
+def is_known(key: str) -> bool:
+    """A plug-in's options are checked once it is loaded."""
+    return key in known_keys() or _is_option(key)
+
+
 def unknown_key(key: str) -> str:
     keys = known_keys()
     table, _, name = key.rpartition(".")
@@ -194,9 +204,18 @@ def _field_problem(details: ErrorDetails) -> Problem:
     return Problem(key, f"{message}; got {details['input']!r:.80}.")
 
 
+def _is_option(key: str) -> bool:
+    return key.startswith(tuple(f"{table}.options." for table in PLUGIN_TABLES))
+
+
+def _path(key: str) -> list[str]:
+    """The tables that lead to a key, and its name, which may hold dots of its own."""
+    return [part.strip("\"'") for part in key.split(".", 2 if _is_option(key) else 1)]
+
+
 def _remove(values: dict[str, Any], key: str) -> None:
-    table, _, name = key.partition(".")
-    if key in values:
-        del values[key]
-    elif isinstance(values.get(table), dict):
-        values[table].pop(name, None)
+    *tables, name = [key] if key in values else _path(key)
+    for table in tables:
+        if not isinstance(values := values.get(table, {}), dict):
+            return
+    values.pop(name, None)

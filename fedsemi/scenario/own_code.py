@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from fedsemi.core.errors import InputError
-from fedsemi.scenario.inputs import located
-from fedsemi.core.settings import Count, Problem, Table
-from fedsemi.core.usercode import spec_problem
+from fedsemi.core.settings import Count, Problem, Table, dotted
+from fedsemi.core.usercode import is_spec, spec_problem
+from fedsemi.data.settings import located
 
 if TYPE_CHECKING:
     from fedsemi.scenario.schema import Scenario
@@ -62,7 +62,7 @@ def read_app(scenario: Scenario) -> App:
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8"))["tool"]["flwr"]
         server, client = (str(settings["app"]["components"][name]) for name in ("serverapp", "clientapp"))
-        federations = dict(_leaves(settings.get("federations", {})))
+        federations = dotted(settings.get("federations", {}))
         nodes = federations.get(f"{federations.get('default')}.options.num-supernodes")
         config = dict(settings["app"].get("config", {}))
         return App(folder, server, client, config, nodes if type(nodes) is int and nodes > 0 else _APP_NODES)
@@ -132,28 +132,23 @@ def _app_problems(scenario: Scenario) -> Iterator[Problem]:
     for spec in (app.server, app.client):
         if problem := spec_problem(spec, app.folder):
             yield Problem("flower.app", problem)
-    known = dict(_leaves(app.config))
-    for key, value in _leaves(app.config | flower.run_config):
+    known = dotted(app.config)
+    for key, value in dotted(app.config | flower.run_config).items():
         if key not in known:
             yield Problem("flower.run_config", f"the app has no {key!r}. It has: {', '.join(known) or 'no config'}.")
         elif not isinstance(value, bool | int | float | str):
             yield Problem("flower.run_config", f"{key!r} should be a number, a text, true or false.")
 
 
-def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
 def _claim_problems(scenario: Scenario) -> Iterator[Problem]:
     privacy = scenario.privacy
-    if privacy.mechanism in ("ftrl", "dp-sgd"):
+    if scenario.mechanism.correlated or scenario.record_level or is_spec(privacy.mechanism):
         yield Problem(
             "privacy.mechanism",
             f'the claim of "{privacy.mechanism}" cannot be tested on your own code, where the unit is a client and a '
             "noise multiplier stands for one Gaussian release. Remove this key, and state privacy.epsilon.",
         )
-    if privacy.mechanism == "none" and privacy.epsilon is not None:
+    if not scenario.mechanism.private and privacy.epsilon is not None:
         yield Problem("privacy.epsilon", 'privacy.mechanism = "none" claims nothing. Remove one of the two.')
     if privacy.target_epsilon is not None:
         yield Problem(

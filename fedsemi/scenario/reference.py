@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
+from fedsemi.core.settings import Table
 from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.schema import Scenario
-from fedsemi.core.settings import Table
 
 _INTRODUCTION = """# Scenario reference
 
@@ -37,8 +37,8 @@ def _section(title: str, table: Table) -> Iterator[str]:
 
 def _attacks() -> Iterator[str]:
     yield from ("## Attacks\n", "| Name | Sees | Games |", "|---|---|---|")
-    for name, attack in ATTACKS.items():
-        yield f"| `{name}` | {attack.view} | {'`replay`, ' * attack.knows_round}`full` |"
+    for name, (_, view, *_) in ATTACKS.items():
+        yield f"| `{name}` | {view} | {'`replay`, ' * view.knows_round}`full` |"
 
 
 def _one_line(text: str | None) -> str:

@@ -3,163 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator
+from pydantic import Field
 
-from fedsemi.scenario.catalog import ATTACKS, CANARIES, MECHANISMS, Estimator
-from fedsemi.scenario.inputs import Data, Model
+from fedsemi.audit.settings import Audit, CanarySettings
+from fedsemi.core.claims import Covers
+from fedsemi.core.mechanism import Mechanism
+from fedsemi.core.settings import Table, Whole, auto_or_whole, dotted
+from fedsemi.core.training import Training
+from fedsemi.core.view import View
+from fedsemi.data.settings import Data
+from fedsemi.models.settings import ModelSettings
+from fedsemi.scenario.catalog import PLUGIN_TABLES, mechanism_kind, view_of
 from fedsemi.scenario.own_code import Flower
-from fedsemi.core.settings import MAX_CANARIES, MAX_CLIENTS, MAX_ROUNDS, MAX_TRIALS, Count, Positive, Table, Whole
-
-Share = Annotated[float, Field(ge=0, lt=1)]
-Probability = Annotated[float, Field(gt=0, lt=1)]
-Trials = Annotated[Whole, Field(ge=4, le=MAX_TRIALS)]
-
-
-def _one_of(names: dict[str, Any]) -> AfterValidator:
-    def validate(name: str) -> str:
-        if name not in names:
-            raise ValueError(f"should be one of: {', '.join(names)}")
-        return name
-
-    return AfterValidator(validate)
-
-
-def _auto_or_whole(least: int, most: int) -> PlainValidator:
-    def validate(value: Any) -> Any:
-        if value != "auto" and not (type(value) is int and least <= value <= most):
-            raise ValueError(f'should be "auto" or a whole number from {least} to {most:,}')
-        return value
-
-    return PlainValidator(validate)
-
-
-def _insertion_rounds(value: Any) -> Any:
-    if value in ("all", "auto", "uniform"):
-        return value
-    rounds = value if isinstance(value, list) else [value]
-    if not rounds or not all(type(number) is int and number >= 1 for number in rounds):
-        raise ValueError('should be "all", "auto", "uniform" or a list of rounds counted from 1, like [1, 10]')
-    return sorted(set(rounds))
-
-
-class Training(Table):
-    """Rounds, cohorts and the clients' local SGD."""
-
-    rounds: Annotated[Count, Field(le=MAX_ROUNDS)] = 30
-    """Aggregation rounds."""
-    clients_per_round: Annotated[Count, Field(le=MAX_CLIENTS)] = 10
-    """The cohort's size, or its expected size under `poisson`. By default at most the population."""
-    sampling: Literal["poisson", "fixed", "cyclic"] = "poisson"
-    """How a cohort is drawn. By default `fixed` under `distributed` and `cyclic` under `ftrl`."""
-    local_epochs: Annotated[Count, Field(le=10_000)] | None = None
-    """Passes over a client's data in each round: 1 unless `local_steps` is given."""
-    local_steps: Annotated[Count, Field(le=1_000_000)] | None = None
-    """SGD steps of a client in each round, in place of `local_epochs`."""
-    batch_size: Annotated[Count, Field(le=10_000_000)] = 50
-    """Rows in a step; under `dp-sgd`, the expected size of a Poisson sample."""
-    learning_rate: Positive = 0.1
-    """The clients' learning rate."""
-    dropout: Share = 0.0
-    """The share of sampled clients that fail to reply."""
-
-
-class Server(Table):
-    """The server's optimiser, applied after the noise (Reddi et al. 2021, without bias correction)."""
-
-    optimizer: Literal["fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad"] = "fedavg"
-    """The update rule."""
-    learning_rate: Positive = 1.0
-    """By default 0.2 for `fedavgm`, 0.03 for `fedadam` and `fedyogi`, and 0.1 for `fedadagrad`."""
-    momentum: Share = 0.9
-    """β₁. By default 0 for `fedadagrad`."""
-    beta2: Probability = 0.99
-    """β₂ of `fedadam` and `fedyogi`."""
-    adaptivity: Positive = 1e-3
-    """Added to the root of the second moment, which starts at its square."""
-
-
-class Privacy(Table):
-    """The mechanism, and with it the claim."""
-
-    mechanism: Annotated[str, _one_of(MECHANISMS)] = "central"
-    """`none`, `central`, `adaptive`, `local`, `distributed`, `ftrl`, or `dp-sgd` (record level)."""
-    clip_norm: Positive = 0.5
-    """The bound on an update's norm, or on a gradient's under `dp-sgd`. Where `adaptive` starts."""
-    noise_multiplier: Annotated[float, Field(ge=0, le=1e6)] | None = None
-    """Noise over clip norm: 1 unless `target_epsilon` is given. 0 clips and claims nothing."""
-    target_epsilon: Annotated[float, Field(ge=1e-3, allow_inf_nan=True)] | None = None
-    """The whole run's ε, from which the noise multiplier is found. `inf` means no noise."""
-    delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
-    """The δ at which every ε is stated."""
-    neighbours: Literal["add-remove", "replace"] = "add-remove"
-    """The neighbouring relation."""
-    epsilon: Positive | None = None
-    """A bare (ε, δ) claim on your own Flower code, in place of a noise multiplier."""
-    covers: Literal["run", "round"] = "run"
-    """What a bare `epsilon` covers."""
-    target_quantile: Probability = 0.5
-    """`adaptive`: the share of updates to leave unclipped."""
-    clip_learning_rate: Positive = 0.2
-    """`adaptive`: the rate at which the clip norm moves."""
-    count_noise: Positive | None = None
-    """`adaptive`: the noise on the count. By default the larger of cohort / 20 and twice the multiplier."""
-    min_survivors: Annotated[Count, Field(le=MAX_CLIENTS)] | None = None
-    """`distributed`: a round with fewer replies is aborted. By default what 99% of rounds reach."""
-
-
-class Canary(Table):
-    """What the auditing client brings."""
-
-    kind: Annotated[str, _one_of(CANARIES)] = "update"
-    """`update`, `natural`, `mislabelled`, `outlier` or `crafted`. By default `outlier` under `dp-sgd` and
-    with loss attacks."""
-    participation: Literal["once", "sampled"] = "once"
-    """`once`: certainly in round τ and in no other. `sampled`: eligible in every round, like any client."""
-
-
-class Audit(Table):
-    """The game, the attacks and the statistics."""
-
-    game: Literal["replay", "full", "one-run", "mean"] = "replay"
-    """How trials are produced."""
-    rounds: Annotated[list[int] | Literal["all", "auto", "uniform"], PlainValidator(_insertion_rounds)] = [10]
-    """Insertion rounds τ, from 1; `"all"`; `"auto"`, the round predicted to leak most; or `"uniform"`, drawn
-    anew in each trial. By default never past the last round, `"all"` with `sampled` or `one-run`, and `"auto"` for
-    your own Flower code."""
-    horizon: Annotated[int | Literal["auto"], _auto_or_whole(1, MAX_ROUNDS)] = "auto"
-    """Rounds replayed from τ on. `"auto"` is 1, unless later models tell more about round τ."""
-    release_every: Count = 1
-    """The observer sees every n-th global model, and the last."""
-    attacks: list[Annotated[str, _one_of(ATTACKS)]] = Field(default=["semi"], min_length=1)
-    """The attacks. All score the same trials."""
-    trials: Trials = 100_000
-    """Counted trials for each side and insertion round. By default 2,000 where each trial trains or goes
-    through Flower messages."""
-    calibration_trials: Annotated[Whole, Field(ge=0, le=MAX_TRIALS)] = 0
-    """Further trials a side, on which thresholds and scores are fitted. By default none where nothing is
-    fitted, else a quarter of `trials`, from 100 to 10,000."""
-    canaries: Annotated[Whole, Field(ge=10, le=MAX_CANARIES)] = 10_000
-    """Canaries of the `one-run` game."""
-    reference_size: Annotated[Whole, Field(ge=10, le=20_000)] = 300
-    """Mock clients from which the observer estimates the honest updates. Under `dp-sgd` these are records,
-    by default 2,000."""
-    estimator: Estimator = "rank"
-    """How scores become `epsilon_lower`."""
-    confidence: Annotated[float, Field(ge=0.5, le=0.999999)] = 0.95
-    """The confidence of every bound."""
-    stop_early: bool = False
-    """Stop once the claim is refuted."""
-
-
-class Mean(Table):
-    """The `mean` game: a running mean of standard Gaussian batches, released `training.rounds` times."""
-
-    dimension: Annotated[Count, Field(le=100_000)] = 10
-    """d."""
-    batch_size: Annotated[Whole, Field(ge=2, le=100_000)] = 10
-    """n, the draws in each round."""
-    mahalanobis: Annotated[float, Field(ge=0, le=1e9)] = 25.0
-    """m, the target's squared Mahalanobis distance from the mean."""
+from fedsemi.simulator.settings import Mean, Privacy, Server
 
 
 class Report(Table):
@@ -172,7 +28,7 @@ class Report(Table):
 class Compute(Table):
     """Where trials run. It never changes what is measured."""
 
-    workers: Annotated[int | Literal["auto"], _auto_or_whole(0, 10_000)] = "auto"
+    workers: Annotated[int | Literal["auto"], auto_or_whole(0, 10_000)] = "auto"
     """0: in this process. n: n Ray actors. `"auto"` starts Ray only where the work pays for its start."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`"auto"` takes a GPU where there is one."""
@@ -190,11 +46,11 @@ class Scenario(Table):
     base: str = "."
     """The folder from which paths and modules are looked up, relative to the scenario file."""
     data: Data = Data()
-    model: Model = Model()
+    model: ModelSettings = ModelSettings()
     training: Training = Training()
     server: Server = Server()
     privacy: Privacy = Privacy()
-    canary: Canary = Canary()
+    canary: CanarySettings = CanarySettings()
     audit: Audit = Audit()
     mean: Mean = Mean()
     flower: Flower = Flower()
@@ -209,8 +65,18 @@ class Scenario(Table):
         return Path(self.base)
 
     @property
+    def mechanism(self) -> type[Mechanism]:
+        """For a plug-in, this runs its module."""
+        return mechanism_kind(self.privacy.mechanism, self.base_folder)
+
+    @property
+    def views(self) -> dict[str, View]:
+        """By attack. For a plug-in, this runs its module."""
+        return {name: view_of(name, self.base_folder) for name in self.audit.attacks}
+
+    @property
     def record_level(self) -> bool:
-        return self.privacy.mechanism == "dp-sgd"
+        return self.mechanism.unit == "record"
 
     @property
     def replaces(self) -> bool:
@@ -221,26 +87,38 @@ class Scenario(Table):
         return self.canary.participation == "sampled"
 
     @property
+    def covers(self) -> Covers:
+        """A client that is certainly in one round gains nothing from sampling; one that is sampled risks them all."""
+        return "run" if self.sampled else "round"
+
+    @property
+    def audited_rounds(self) -> tuple[int, ...]:
+        """Those that the canary may be in."""
+        stated = self.audit.rounds
+        return tuple(stated if isinstance(stated, list) else range(1, self.training.rounds + 1))
+
+    @property
     def weighs_every_round(self) -> bool:
         """Whether one trial's score rests on evidence about every round."""
-        untold = not all(ATTACKS[name].knows_round for name in self.audit.attacks)
+        untold = not all(view.knows_round for view in self.views.values())
         return untold or self.sampled or self.audit.rounds == "uniform"
 
     @property
     def hides_server_state(self) -> bool:
-        """Whether the server carries something over that the released models are too sparse to recover."""
-        remembers = self.server.optimizer != "fedavg" or self.privacy.mechanism == "ftrl"
-        return remembers and self.audit.release_every > 1
+        return self.server.hides_state(self.mechanism.correlated, self.audit.release_every)
 
     def as_dict(self) -> dict[str, Any]:
         """Every key that has a value, as TOML would hold it."""
-        return self.model_dump(exclude_none=True, warnings=False)
+        values = self.model_dump(exclude_none=True, warnings=False)
+        for table in PLUGIN_TABLES:
+            if not values[table]["options"]:
+                del values[table]["options"]
+        return values
 
     def settings(self) -> dict[str, Any]:
         """By dotted key, every value that can change what is measured."""
-        settings: dict[str, Any] = {}
-        for name, value in self.model_dump(
-            exclude={"base", "compute", "report", "sweep"}, exclude_none=True, warnings=False
-        ).items():
-            settings |= {f"{name}.{key}": item for key, item in value.items()} if type(value) is dict else {name: value}
-        return settings
+        unmeasured = ("base", "compute", "report", "sweep")
+        return dotted(
+            {name: value for name, value in self.as_dict().items() if name not in unmeasured},
+            whole=("flower.run_config",),
+        )

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedsemi.core.errors import InputError
-from fedsemi.scenario.defaults import resolve
-from fedsemi.scenario.load import Draft, axis_keys, describe_problems, known_keys, unknown_key
-from fedsemi.scenario.schema import Scenario
 from fedsemi.core.settings import MAX_SWEEP_CELLS, Problem
+from fedsemi.scenario.defaults import resolve
+from fedsemi.scenario.load import Draft, axis_keys, describe_problems, is_known, unknown_key
+from fedsemi.scenario.schema import Scenario
 from fedsemi.scenario.unused import idle_keys
 
 
@@ -69,9 +69,9 @@ def _axis_problems(axes: Any) -> list[Problem]:
     found = []
     for axis, values in axes.items():
         keys, name = axis_keys(axis), f'sweep."{axis}"'
-        if unknown := [key for key in keys if key not in known_keys()]:
+        if unknown := [key for key in keys if not is_known(key)]:
             found.append(Problem(name, unknown_key(unknown[0])))
-        elif any(key.startswith(("compute", "sweep")) for key in keys):
+        elif any(key.startswith(("compute", "report", "sweep")) for key in keys):
             found.append(Problem(name, "changes no result, so it cannot be swept. Remove it."))
         elif not isinstance(values, list) or not values:
             found.append(Problem(name, "should be a list of the values to try, like [1, 2]."))

@@ -1,18 +1,24 @@
 """Keys that a scenario's other settings leave without effect."""
 
+from fedsemi.scenario.catalog import PLUGIN_TABLES
 from fedsemi.scenario.defaults import resolve
+from fedsemi.scenario.games import game_of
+from fedsemi.scenario.options import plugins
 from fedsemi.scenario.schema import Scenario
+from fedsemi.simulator.settings import MechanismOptions
 
 _READ_FOR_APPS = {"data.clients", "training.rounds", "training.clients_per_round", "training.dropout"}
 
 
 def idle_keys(scenario: Scenario) -> set[str]:
     """Of a resolved scenario, whatever their values."""
-    mechanism, optimizer, game = scenario.privacy.mechanism, scenario.server.optimizer, scenario.audit.game
-    if game == "mean":
+    mechanism, optimizer, game = scenario.mechanism, scenario.server.optimizer, game_of(scenario)
+    own_code = scenario.flower.in_use
+    options = {f"privacy.{key}" for key in MechanismOptions.model_fields}
+    if not game.federated:
         system = _keys(scenario, "data", "model", "training", "server", "privacy", "canary")
         return set(system) - {"training.rounds", "privacy.delta"}
-    own_code = scenario.flower.in_use
+    options -= set() if own_code else {f"privacy.{key}" for key in mechanism.Options.model_fields}
     used_when = {
         ("data.alpha",): scenario.data.partition == "dirichlet",
         ("data.rows", "data.features"): scenario.data.source == "synthetic",
@@ -20,12 +26,12 @@ def idle_keys(scenario: Scenario) -> set[str]:
         ("server.momentum",): optimizer != "fedavg",
         ("server.beta2",): optimizer in ("fedadam", "fedyogi"),
         ("server.adaptivity",): optimizer not in ("fedavg", "fedavgm"),
-        ("privacy.noise_multiplier", "privacy.target_epsilon"): mechanism != "none",
-        ("privacy.target_quantile", "privacy.clip_learning_rate", "privacy.count_noise"): mechanism == "adaptive",
-        ("privacy.min_survivors",): mechanism == "distributed" and not own_code,
+        ("privacy.noise_multiplier", "privacy.target_epsilon"): mechanism.private,
+        tuple(options): False,
+        **{_options(scenario, table): bool(plugins(scenario, table)) for table in PLUGIN_TABLES},
         ("training.sampling",): not own_code,
         ("privacy.covers",): own_code,
-        ("audit.canaries",): game == "one-run",
+        ("audit.canaries",): game.budget == "canaries",
         _keys(scenario, "mean"): False,
         tuple(set(_keys(scenario, "data", "model", "training")) - _READ_FOR_APPS): not scenario.flower.app,
     }
@@ -34,8 +40,8 @@ def idle_keys(scenario: Scenario) -> set[str]:
 
 def idle_notes(scenario: Scenario) -> list[str]:
     """Names those that are not at their defaults."""
-    defaults = resolve(Scenario())
-    changed = [key for key in sorted(idle_keys(scenario)) if _value(scenario, key) not in (_value(defaults, key), None)]
+    defaults, settings = resolve(Scenario()).settings(), scenario.settings()
+    changed = [key for key in sorted(idle_keys(scenario)) if settings.get(key) not in (defaults.get(key), None)]
     return [f"With the other settings, these have no effect: {', '.join(changed)}."] if changed else []
 
 
@@ -43,6 +49,5 @@ def _keys(scenario: Scenario, *tables: str) -> tuple[str, ...]:
     return tuple(f"{name}.{key}" for name in tables for key in type(getattr(scenario, name)).model_fields)
 
 
-def _value(scenario: Scenario, key: str) -> object:
-    table, name = key.split(".")
-    return getattr(getattr(scenario, table), name)
+def _options(scenario: Scenario, table: str) -> tuple[str, ...]:
+    return (f"{table}.options", *(f"{table}.options.{key}" for key in getattr(scenario, table).options))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsemi.core.shards import Shards, squared_norms
 from fedsemi.core.rng import Rng
+from fedsemi.core.shards import Shards, squared_norms
 
 _STEPS_AT_ONCE = 32
 

@@ -1,4 +1,4 @@
-"""The built-in system's trunk on disk: a snapshot of each round, and what the server keeps to itself."""
+"""The training run on disk: a snapshot of each round, and what the server keeps to itself."""
 
 from pathlib import Path
 
@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from fedsemi.core.errors import AuditError, DivergedError
-from fedsemi.simulator.system import State, System
 from fedsemi.core.files import write_atomically
-from fedsemi.results.result import insertion_name
+from fedsemi.core.insertion import round_name
+from fedsemi.simulator.system import State, System
 
 _PARTS = ("server-state", "snapshots")
 
@@ -23,9 +23,10 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-class Trunk:
+class Checkpoints:
     def __init__(self, run_folder: Path, system: System) -> None:
         self._folder, self._system = run_folder, system
+        self._latest: State | None = None
 
     def rounds_saved(self) -> int:
         """How many whole states there are without a gap, the initial one included. The rest are trained again."""
@@ -45,6 +46,11 @@ class Trunk:
             write_atomically(self._path(part, state.round), save(copies))
 
     def state_after(self, round_: int) -> State:
+        if self._latest is None or self._latest.round != round_:
+            self._latest = self._load(round_)
+        return self._latest
+
+    def _load(self, round_: int) -> State:
         hidden = self._read("server-state", round_)
         mechanism, optimiser = (
             {name.removeprefix(part): tensor for name, tensor in hidden.items() if name.startswith(part)}
@@ -66,4 +72,4 @@ class Trunk:
             raise AuditError(f"{path} is damaged. Repeat the command to train it again.") from None
 
     def _path(self, part: str, round_: int) -> Path:
-        return self._folder / part / f"{insertion_name(round_)}.safetensors"
+        return self._folder / part / f"{round_name(round_)}.safetensors"

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from fedsemi.core.errors import DivergedError
 from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Quality
 from fedsemi.core.training import Schedule
 from fedsemi.data.dataset import Rows
-from fedsemi.core.errors import DivergedError
 from fedsemi.simulator.local import LocalTraining
 from fedsemi.simulator.system import System
 

@@ -1,21 +1,19 @@
 """Local training: from global models and clients' rows to updates."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
+from fedsemi.core.mechanism import StepPrivacy
+from fedsemi.core.rng import Rng
+from fedsemi.core.shards import Shards
+from fedsemi.core.training import Schedule
+from fedsemi.models.model import Model
 from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
 from fedsemi.simulator.loop_trainer import LoopTrainer
-from fedsemi.models.model import Model
-from fedsemi.core.rng import Rng
 from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.trainer import Trainer
-from fedsemi.core.training import Schedule
-from fedsemi.core.mechanism import StepPrivacy
-from fedsemi.core.shards import Shards
 
 
 def fastest_trainer(model: Model) -> Trainer:

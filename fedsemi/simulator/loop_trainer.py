@@ -1,20 +1,23 @@
 """One client at a time through autograd, for any module. Under DP-SGD it trains with Opacus."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from fedsemi.simulator.batches import Batch
+from fedsemi.core.mechanism import StepPrivacy
+from fedsemi.core.rng import Rng
+from fedsemi.core.usercode import users_code
+from fedsemi.core.workspace import SECONDS_PER_VALUE
 from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
-from fedsemi.core.rng import Rng
-from fedsemi.core.mechanism import StepPrivacy
-from fedsemi.core.usercode import users_code
+from fedsemi.simulator.batches import Batch
+
+# A convolution uses each weight many times, and autograd costs a millisecond whatever it computes.
+_SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 1e-3
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class LoopTrainer:
 
     def clients_at_once(self, batch_values: int, device_type: str) -> int:
         return 1
+
+    def step_seconds(self, rows: int, private: bool) -> float:
+        return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + _SECONDS_PER_STEP
 
     def descend(
         self,

@@ -10,13 +10,13 @@ from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.canary import Canary, Candidates
 from fedsemi.core.gaussian import GaussianPair, Spectrum
 from fedsemi.core.insertion import Insertion
+from fedsemi.core.notes import Note
 from fedsemi.core.records import Claim
 from fedsemi.core.reference import Reference, RoundLaw
 from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Description, TrainingRun
 from fedsemi.core.workspace import SECONDS_PER_VALUE, Workspace, batch_size_for
-from fedsemi.core.notes import Note
 from fedsemi.simulator.settings import Mean
 from fedsemi.stats.mean_game import exact_errors
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fedsemi.core.auditor import StepSums
-from fedsemi.core.releases import Releases
 from fedsemi.core.mechanism import Memory
+from fedsemi.core.releases import Releases
 from fedsemi.simulator.settings import Server
-
 
 
 @dataclass(frozen=True)

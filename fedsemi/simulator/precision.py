@@ -1,13 +1,14 @@
 """Settings that single precision cannot carry. They are refused, since the audit would measure its own rounding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.simulator.optimisers import FedAvg
 from fedsemi.core.mechanism import NORM_RANGE, Memory
-from typing import Any
+from fedsemi.simulator.optimisers import FedAvg
 
 _FLOAT32 = (1e-38, 3e38)
 _RANGES = {

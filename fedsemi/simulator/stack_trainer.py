@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from fedsemi.simulator.batches import Batch
-from fedsemi.models.model import Model, cross_entropy, squared_error
-from fedsemi.core.rng import Rng
 from fedsemi.core.mechanism import StepPrivacy, clip_factors
+from fedsemi.core.rng import Rng
+from fedsemi.core.workspace import SECONDS_PER_CALL, SECONDS_PER_VALUE
+from fedsemi.models.model import Model, cross_entropy, squared_error
+from fedsemi.simulator.batches import Batch
 
 # A group's batches and parameters should stay in a CPU's cache, and should fill a GPU.
 _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
+# From this many outputs, BLAS prefers the transposed product.
 _WIDE = 64
+_SECONDS_PER_PRODUCT = 1e-10
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class StackTrainer:
 
     def clients_at_once(self, batch_values: int, device_type: str) -> int:
         return max(_GROUP_VALUES[device_type] // (batch_values + self.model.size), 1)
+
+    def step_seconds(self, rows: int, private: bool) -> float:
+        return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + SECONDS_PER_CALL
 
     def descend(
         self,

@@ -12,6 +12,7 @@ from fedsemi.core.mechanism import Mechanism, Memory, Sums
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Cohort, Sampler
 from fedsemi.core.updates import Updates
+from fedsemi.core.usercode import users_code_in
 from fedsemi.models.model import Model
 from fedsemi.simulator.local import LocalTraining, fastest_trainer
 from fedsemi.simulator.optimisers import OPTIMISERS, FedAvg
@@ -84,7 +85,8 @@ class System:
 
     def finish_round(self, state: State, sums: Sums, rng: Rng) -> State:
         """Noise the clients' sums and take the server's step."""
-        release = self.mechanism.release(sums, state.round + 1, state.mechanism, rng)
+        with users_code_in(self.mechanism):
+            release = self.mechanism.release(sums, state.round + 1, state.mechanism, rng)
         direction, memory = self.optimiser.direction(release.mean, state.optimiser)
         parameters = torch.add(state.parameters, direction, alpha=self.optimiser.settings.learning_rate)
         if release.aborted is not None:

@@ -5,14 +5,17 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fedsemi.simulator.batches import Batch
 from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
+from fedsemi.simulator.batches import Batch
 
 
 class Trainer(Protocol):
     def clients_at_once(self, batch_values: int, device_type: str) -> int:
         """How many clients `descend` should take when each one's batch has this many values."""
+
+    def step_seconds(self, rows: int, private: bool) -> float:
+        """A rough cost of one client's step, which depends on no timing."""
 
     def descend(
         self,

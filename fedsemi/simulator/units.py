@@ -1,6 +1,5 @@
 """All that differs between protecting a client and protecting a record."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar

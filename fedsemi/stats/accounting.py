@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from fedsemi.core.errors import InputError
 from fedsemi.core.claims import Curve, Guarantee
+from fedsemi.core.errors import InputError
 from fedsemi.stats.curves import Gaussian, Line, Profile
 
 _FINE_GRID = 1e-4
@@ -79,6 +79,22 @@ class GaussianReleases:
 
     def _chance_of_more_than(self, releases: int) -> float:
         return float(special.betainc(releases + 1, self.count - releases, self.rate)) if releases < self.count else 0.0
+
+
+@dataclass(frozen=True)
+class EpsilonDelta:
+    """A bare claim, which says nothing of any other δ."""
+
+    claimed: float
+    delta: float
+
+    def epsilon(self, delta: float, coarseness: float = 1.0) -> float:
+        if delta < self.delta:
+            raise InputError(f"privacy.delta: the claim is for δ = {self.delta:g}, and says nothing of {delta:g}.")
+        return self.claimed
+
+    def curve(self) -> Curve:
+        return Line(self.claimed, self.delta)
 
 
 def worst(claims: Sequence[Guarantee], delta: float) -> Guarantee:

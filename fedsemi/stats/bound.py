@@ -7,10 +7,10 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedsemi.core.claims import Curve
 from fedsemi.core.errors import InputError
 from fedsemi.core.settings import Estimator
 from fedsemi.stats import Floats, thresholds
-from fedsemi.core.claims import Curve
 from fedsemi.stats.rank import RankTests
 from fedsemi.stats.roc import auc, tpr_at_fpr
 

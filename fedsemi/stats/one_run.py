@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-from fedsemi.stats import Floats
 from fedsemi.core.claims import Curve
+from fedsemi.stats import Floats
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.rank import largest_rejected
 

@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 from scipy import optimize, special
 
-from fedsemi.stats import Floats
 from fedsemi.core.claims import Curve
+from fedsemi.stats import Floats
 from fedsemi.stats.curves import Gaussian, Line
 
 # Expectations over a Beta variable are taken on its normal scores, where the trapezoid rule is very accurate.

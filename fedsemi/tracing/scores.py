@@ -19,9 +19,9 @@ class StepScorer:
         self._pair = GaussianPair(spectrum, 1, 1, _likeliest_noise(step, spectrum))
         (self._whitened_step,) = self._pair.solve(step)
 
-    def __call__(self, units: Tensor) -> Tensor:
-        """Each record's log likelihood ratio, scaled and shifted to a like spread. `units` is overwritten."""
-        shifts = units.sub_(self._mean)
+    def __call__(self, updates: Tensor) -> Tensor:
+        """Each record's log likelihood ratio, scaled and shifted to a like spread. `updates` is overwritten."""
+        shifts = updates.sub_(self._mean)
         return shifts @ self._whitened_step / self._pair.distance(shifts).clamp(min=1e-37).sqrt()
 
 

@@ -7,23 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsemi.audit.canary import unit_weights
-from fedsemi.data.dataset import Rows
-from fedsemi.data.partition import Partition
-from fedsemi.data.split import Split
 from fedsemi.core.errors import InputError
-from fedsemi.simulator.honest import train_many
-from fedsemi.simulator.local import everyone, losses
-from fedsemi.simulator.mechanisms.plain import Plain
-from fedsemi.simulator.mechanisms.record import RecordLevel
-from fedsemi.simulator.system import State, System
 from fedsemi.core.threads import MOST_THREADS, one_thread_per_task
+from fedsemi.data.dataset import Rows
+from fedsemi.data.split import Split
 from fedsemi.models.weights import load_weights
 from fedsemi.results.result import Trace, TraceRound
 from fedsemi.runner.inputs import InputCache
-from fedsemi.runner.plan import with_inputs
 from fedsemi.runner.progress import Progress
+from fedsemi.runner.simulator import noiseless_simulator, with_inputs
 from fedsemi.scenario.schema import Scenario
+from fedsemi.simulator.honest import train_many
+from fedsemi.simulator.local import losses
+from fedsemi.simulator.training import Federation
+from fedsemi.simulator.units import UNITS
 from fedsemi.tracing.scores import StepScorer, standardised
 
 _NULL_RECORDS = 999
@@ -44,10 +41,10 @@ def trace_record(files: dict[int, Path], scenario: Scenario, origin: str, target
         if not 0 <= target < len(split.labels):
             raise InputError(f"--target {target}: the data's rows are numbered from 0 to {len(split.labels) - 1:,}.")
         ranked, covariance = _reference_rows(split, target, scenario)
-        mechanism = (RecordLevel if scenario.record_level else Plain)(scenario, split.clients.sizes, 0.0)
-        system = System.of(mechanism, inputs.model, split, torch.device("cpu"))
+        federation = noiseless_simulator(scenario, inputs).federation(torch.device("cpu"))
+        system = federation.system
         threads = 1 if system.model.stochastic else min(cores, MOST_THREADS)
-        record = system.clients.gather(torch.tensor([target]))
+        record = federation.clients.gather(torch.tensor([target]))
 
         def load(path: Path) -> Tensor:
             load_weights(system.model.module, path, "snapshot", trained_only=True)
@@ -57,7 +54,7 @@ def trace_record(files: dict[int, Path], scenario: Scenario, origin: str, target
         columns = []
         with progress.stage(f"Scoring {len(files) - 1} steps", len(files) - 1) as advance:
             for before, after in pairwise(map(load, files.values())):
-                columns.append(_step_scores(system, before, after, ranked, covariance, threads))
+                columns.append(_step_scores(federation, before, after, ranked, covariance, threads))
                 advance(1)
     scores = standardised(torch.stack(columns, 1))
     if not scores.any():
@@ -90,13 +87,17 @@ def _reference_rows(split: Split, target: int, scenario: Scenario) -> tuple[Rows
     return np.concatenate([[target], null[:_NULL_RECORDS]]), covariance
 
 
-def _step_scores(system: System, before: Tensor, after: Tensor, ranked: Rows, covariance: Rows, threads: int) -> Tensor:
-    def units(rows: Rows) -> Tensor:
-        records = system.clients.dealt(Partition(rows, np.arange(len(rows) + 1)))
-        state = State(0, before, {}, {})
-        table = train_many(system, system.local.gradient_step, state, records, everyone(records), threads, None)
-        return table.mul_(unit_weights(system, table, records.sizes, {})) if system.local.privacy else table
+def _step_scores(
+    federation: Federation, before: Tensor, after: Tensor, ranked: Rows, covariance: Rows, threads: int
+) -> Tensor:
+    system = federation.system
 
-    scorer = StepScorer(after - before, units(covariance))
+    def updates(rows: Rows) -> Tensor:
+        records = federation.clients.dealt(rows, np.arange(len(rows) + 1))
+        table = train_many(system.local.gradient_step, before, records, records.everyone, threads)
+        # Without privacy, every record has the same weight.
+        return table.mul_(UNITS[system.mechanism.unit](system, "round").weights(table, records.sizes, {}))
+
+    scorer = StepScorer(after - before, updates(covariance))
     parts = -(-len(ranked) * system.model.size // _VALUES_AT_ONCE)
-    return torch.cat([scorer(units(rows)) for rows in np.array_split(ranked, min(parts, len(ranked)))])
+    return torch.cat([scorer(updates(rows)) for rows in np.array_split(ranked, min(parts, len(ranked)))])

@@ -75,9 +75,16 @@ def window_laws(observer: Observer, round_: int) -> list[WindowLaw]:
     absent = reference.law.canary_updates * _absent_update(observer, round_)
     laws = []
     for window, steps in observer.auditor.seen_windows(observer.released, round_):
-        weights = [weight for at, weight in zip(window.rounds, window.weights, strict=True) if at > observer.released[0]]
-        signal, pair = window.weight(round_), reference.pair(math.sumprod(weights, weights), window.noise, _stands_in(observer))
-        laws.append(WindowLaw(steps, signal, sum(weights) * reference.law.honest * reference.mean + signal * absent, pair))
+        weights = [
+            weight for at, weight in zip(window.rounds, window.weights, strict=True) if at > observer.released[0]
+        ]
+        signal, pair = (
+            window.weight(round_),
+            reference.pair(math.sumprod(weights, weights), window.noise, _stands_in(observer)),
+        )
+        laws.append(
+            WindowLaw(steps, signal, sum(weights) * reference.law.honest * reference.mean + signal * absent, pair)
+        )
     return laws
 
 

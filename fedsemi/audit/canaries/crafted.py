@@ -12,10 +12,10 @@ from fedsemi.audit.canaries.natural import wrong_labels
 from fedsemi.audit.canaries.outlier import Outlier
 from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.canary import Candidates
-from fedsemi.core.kernels import twice_differentiable
-from fedsemi.core.shards import Shards
 from fedsemi.core.errors import InputError
+from fedsemi.core.kernels import twice_differentiable
 from fedsemi.core.seeds import seeded_globals
+from fedsemi.core.shards import Shards
 
 # With steps that shrink from this share of the data's range, an input can cross that range three times.
 _ITERATIONS, _FIRST_STEP = 120, 0.05

@@ -41,7 +41,7 @@ class OneRun:
     def work(self) -> dict[str, Any]:
         return {"canaries": self.count}
 
-    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[Evidence]:
+    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[list[Evidence]]:
         last = run.auditor.rounds
         with workspace.stage(f"One run with {self.count:,} canaries", 2 * last, trials=True) as advance:
             canaries = _Canaries(self, run)
@@ -53,7 +53,8 @@ class OneRun:
         statistics = CanaryScores(scores, included, tie_seed(run.auditor.seed, "semi", None))
         accuracy = quality.accuracy if quality else None
         figures = roc_figures(statistics.absent, statistics.present) | {"accuracy": accuracy}
-        yield Evidence("semi", None, statistics, stored, figures=figures, training={"accuracy_with_canaries": accuracy})
+        training = {"accuracy_with_canaries": accuracy}
+        yield [Evidence("semi", None, statistics, stored, figures=figures, training=training)]
 
 
 class _Canaries:

@@ -13,13 +13,13 @@ from fedsemi.audit.scoring import ChosenAttack, Scoring
 from fedsemi.core.attack import Observer
 from fedsemi.core.auditor import Contribution
 from fedsemi.core.canary import Canary
+from fedsemi.core.errors import AuditError
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.records import Finding
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Replay, TrainingRun
-from fedsemi.core.workspace import block_size_for
-from fedsemi.core.errors import AuditError
 from fedsemi.core.usercode import users_code_in
+from fedsemi.core.workspace import block_size_for
 
 # As many as fit across the report's page.
 _PICTURES = 8

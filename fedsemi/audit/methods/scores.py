@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fedsemi.core.workspace import Arrays
 from fedsemi.core.errors import AuditError
 from fedsemi.core.seeds import numpy_rng
+from fedsemi.core.workspace import Arrays
 from fedsemi.stats import Floats
 from fedsemi.stats.roc import auc, tpr_at_fpr
 

@@ -1,6 +1,6 @@
 """The method of independent trials: replays with the canary and without, each scored by every attack."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedsemi.audit.methods.preparation import Preparation, Prepared, Trials
+from fedsemi.audit.methods.insertions import Insertions
+from fedsemi.audit.methods.preparation import Prepared, Trials
 from fedsemi.audit.methods.scores import SIDES, refuse_if_blind, roc_figures, tie_seed
 from fedsemi.audit.scoring import HIT_SUFFIX
 from fedsemi.audit.settings import Audit
+from fedsemi.core.errors import AuditError, DivergedError
 from fedsemi.core.insertion import Insertion, round_name
 from fedsemi.core.method import Evidence, MayStop
 from fedsemi.core.records import Finding, Record
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays, Job, Workspace
-from fedsemi.core.errors import AuditError, DivergedError
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.fitted import fit_score
@@ -61,44 +62,32 @@ class BothWorlds:
 class IndependentTrials:
     audit: Audit
     attacks: list[str]
-    insertions: list[Insertion] | None
-    """None where the round that is predicted to leak most is to be chosen."""
-    preparation_for: Callable[[TrainingRun], Preparation]
-    rounds: int
+    insertions: Insertions
     delta: float
     seed: int
     stop_early: bool
 
     @property
     def rows(self) -> int:
-        return self._insertion_count * len(self.attacks)
+        return len(self.insertions) * len(self.attacks)
 
     @property
     def work(self) -> dict[str, Any]:
         trials, calibration = self.audit.trials, self.audit.calibration_trials
-        total = 2 * self._insertion_count * (trials + calibration)
+        total = 2 * len(self.insertions) * (trials + calibration)
         return {"trials": trials, "calibration_trials": calibration, "total_trials": total}
 
-    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[Evidence]:
-        preparation, insertions, predicted = self.preparation_for(run), self.insertions, None
-        if insertions is None:
-            distances = dict(workspace.chosen_once("predicted_distances", lambda: self._predict(preparation, workspace)))
+    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[list[Evidence]]:
+        insertions, predicted = self.insertions.chosen(run, workspace), None
+        if self.insertions.planned is None:
+            distances = self.insertions.predicted_distances(run, workspace)
             predicted = {round_: self._predicted_epsilon(distances[round_]) for round_ in sorted(distances)}
-            insertions = [Insertion((max(distances, key=distances.__getitem__),))]
         for place, insertion in enumerate(insertions, 1):
-            later = 0 if self.stop_early else len(insertions) - place
-            found = self._insertion(insertion, preparation, run, workspace, may_stop, later, predicted)
-            yield from found
-            if may_stop(found):
-                return
-
-    @property
-    def _insertion_count(self) -> int:
-        return 1 if self.insertions is None else len(self.insertions)
-
-    def _predict(self, preparation: Preparation, workspace: Workspace) -> list[tuple[int, float]]:
-        with workspace.stage("Predicting each round's leakage", self.rounds) as advance:
-            return list(preparation.predicted_distances(lambda: advance(1)).items())
+            found = self._insertion(
+                insertion, run, workspace, may_stop, 0 if self.stop_early else len(insertions) - place
+            )
+            found[0].result.update(predicted_by_round=predicted)
+            yield found
 
     def _predicted_epsilon(self, distance: float) -> float:
         return Gaussian(max(distance, 0.0) ** 0.5).epsilon(self.delta)
@@ -106,14 +95,13 @@ class IndependentTrials:
     def _insertion(
         self,
         insertion: Insertion,
-        preparation: Preparation,
         run: TrainingRun,
         workspace: Workspace,
         may_stop: MayStop,
         later: int,
-        predicted: dict[int, float] | None,
     ) -> list[Evidence]:
-        audit, folder = self.audit, round_name(insertion.round)
+        """`later` is the number of insertions still to come."""
+        audit, folder, preparation = self.audit, round_name(insertion.round), self.insertions.preparation_for(run)
 
         @cache
         def prepared() -> Prepared:
@@ -132,7 +120,15 @@ class IndependentTrials:
             counted = complete("counted", count, ahead)
             scored = {name: self._scores(name, insertion.round, counted, aside) for name in self.attacks}
             found = [
-                Evidence(name, insertion.round, scores, stored, looks=len(counts), findings=about.findings)
+                Evidence(
+                    name,
+                    insertion.round,
+                    scores,
+                    stored,
+                    looks=len(counts),
+                    cut_short=count < audit.trials,
+                    findings=about.findings,
+                )
                 for name, (scores, stored) in scored.items()
             ]
             if count < audit.trials and may_stop(found):
@@ -145,12 +141,13 @@ class IndependentTrials:
                 epsilon_predicted=None if distance is None else self._predicted_epsilon(distance),
                 tau_hit_rate=None if hits is None else float(np.count_nonzero(hits) / len(hits)),
             )
-            one.result.update(predicted_by_round=predicted)
             if about.canary is not None:
                 one.stored["canary"] = np.array(about.canary, np.float32)
         return found
 
-    def _scores(self, name: str, round_: int | None, counted: Arrays, calibration: Arrays) -> tuple[TrialScores, Arrays]:
+    def _scores(
+        self, name: str, round_: int | None, counted: Arrays, calibration: Arrays
+    ) -> tuple[TrialScores, Arrays]:
         """An attack's scores, for the statistics and, in the order of their trials, for storing."""
         sides, aside = (
             [trials[f"{name}.{side}"].astype(np.float64) for side in SIDES if trials]
@@ -158,7 +155,9 @@ class IndependentTrials:
         )
         if sides[0].ndim > 1:
             if not aside:
-                raise AuditError(f'The attack "{name}" gave several numbers for each trial, but its view is not fitted.')
+                raise AuditError(
+                    f'The attack "{name}" gave several numbers for each trial, but its view is not fitted.'
+                )
             score = fit_score(*aside)
             sides, aside = [score(side) for side in sides], [score(side) for side in aside]
         pooled = np.concatenate(aside) if aside else None

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from fedsemi.core.mechanism import Sums
 from fedsemi.core.errors import AuditError
+from fedsemi.core.mechanism import Sums
 from fedsemi.simulator.flower.grid import InProcessGrid, quiet_flower
 from fedsemi.simulator.system import State
 from fedsemi.simulator.training import Federation

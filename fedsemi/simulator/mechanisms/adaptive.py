@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.mechanism import NORM_RANGE, Memory, Release, Sums
 from fedsemi.core.settings import Positive, Probability, Table
-from fedsemi.core.errors import AuditError, InputError
 from fedsemi.simulator.mechanisms.central import Central
 
 if TYPE_CHECKING:

@@ -61,7 +61,9 @@ class DpSgd(Mechanism):
         if covers not in self._known:
             kinds = np.unique(np.column_stack([self.client_rows, self._turns(covers)]), axis=0)[::-1].tolist()
             steps = self.training.schedule.steps
-            self._known[covers] = sorted({turns * steps(rows): (rows, turns) for rows, turns in kinds if turns}.values())
+            self._known[covers] = sorted(
+                {turns * steps(rows): (rows, turns) for rows, turns in kinds if turns}.values()
+            )
         return self._known[covers]
 
     @cached_property
