@@ -30,6 +30,7 @@ def run(
     from fedsemi.runner.command import run_one, run_sweep
     from fedsemi.runner.progress import Progress
 
+    _show_in_notebooks()
     path = None if out is None else Path(out).expanduser()
     if isinstance(checked, list):
         return run_sweep(draft, checked, path, Progress(progress), began)
@@ -65,4 +66,16 @@ def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
     from fedsemi.results.stored import read_folder
 
+    _show_in_notebooks()
     return read_folder(Path(folder).expanduser())
+
+
+def _show_in_notebooks() -> None:
+    from fedsemi.results.result import Outcome
+
+    def as_html(result: "Result | SweepResult") -> str:
+        from fedsemi.report.page import notebook_html
+
+        return notebook_html(result)
+
+    Outcome.as_html = as_html

@@ -1,6 +1,6 @@
 """What a run found. `result.json` holds these fields."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -55,7 +55,17 @@ class Timing(Record):
     trials_s: float
 
 
-class Result(Record):
+class Outcome(Record):
+    """What a command that audits returns."""
+
+    as_html: ClassVar[Callable[[Any], str] | None] = None
+    """The API lends it the report's page, which this package cannot import."""
+
+    def _repr_html_(self) -> str | None:
+        return Outcome.as_html(self) if Outcome.as_html else None
+
+
+class Result(Outcome):
     format: int = FORMAT
     verdict: Verdict
     exceeded: Literal["epsilon", "curve"] | None
@@ -120,11 +130,6 @@ class Result(Record):
         with _opened(self.folder / "scores" / "claim.npz") as saved:
             return saved["fpr"], saved["tpr"]
 
-    def _repr_html_(self) -> str:
-        from fedsemi.report.page import notebook_html
-
-        return notebook_html(self)
-
 
 class SweepCell(Record):
     name: str
@@ -134,7 +139,7 @@ class SweepCell(Record):
     error: str | None = None
 
 
-class SweepResult(Record):
+class SweepResult(Outcome):
     format: int = FORMAT
     verdict: Verdict | None
     """Corrected for the number of cells. None if a cell failed and none of the others is refuted."""
@@ -169,11 +174,6 @@ class SweepResult(Record):
     @property
     def failed(self) -> list[SweepCell]:
         return [cell for cell in self.cells if cell.error]
-
-    def _repr_html_(self) -> str:
-        from fedsemi.report.page import notebook_html
-
-        return notebook_html(self)
 
 
 class Plan(Record):
