@@ -16,6 +16,7 @@ import pytest
 import ray
 import tomli_w
 import torch
+from ray._private.runtime_env import uv_runtime_env_hook
 from ray.cluster_utils import Cluster
 from small import SMALL
 
@@ -105,6 +106,9 @@ def test_auto_starts_ray_only_where_it_pays(audit, monkeypatch):
     monkeypatch.setattr(workers, "_RAY_START_S", 0.0)
     monkeypatch.setattr(workers, "_LEAST_MEASURED_S", 0.0)
     monkeypatch.setattr(ray_pool, "placement", lambda *_: (1, 0))
+    # As under `uv run`, where Ray would upload the current folder and build its actors another environment.
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "fedsemi"])
+    monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda _: pytest.fail("Ray took over uv's environment"))
     helped = audit(settings)
     assert len(actors_in(helped)) == 1 and not ray.is_initialized()
     np.testing.assert_array_equal(all_scores(helped), all_scores(alone))
