@@ -64,7 +64,7 @@ def positions_within_owners(owners: Rows, rng: np.random.Generator) -> NDArray[n
 def resample(pool: Rows, strata: Sequence[Rows], like: Partition, count: int, rng: np.random.Generator) -> Partition:
     """`count` mock clients from `pool`, each with the size and strata of a random client of `like`. A row's
     stand-in shares the first of `strata` that the pool can match, and else is any row of the pool."""
-    models = [like[client] for client in rng.integers(len(like), size=count)]
+    models = [like[client] for client in rng.integers(len(like), size=count).tolist()]
     originals = np.concatenate(models)
     rows = pool[rng.integers(len(pool), size=len(originals))]
     for stratum in reversed(strata):

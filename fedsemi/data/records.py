@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from fedsemi.data.limits import check_columns, check_values
-from fedsemi.data.table import Table, from_cells
+from fedsemi.data.table import Table, fold, from_cells
 from fedsemi.errors import InputError
 
 
@@ -17,7 +17,12 @@ def from_records(values: list[Any], origin: str) -> Table:
     if len(records) < 2:
         raise InputError(f'{origin} holds no list of records. Save it as pandas does with to_json(orient="records").')
     # The fullest record sets the order, so that leaving blanks out changes nothing.
-    names = list(dict.fromkeys(itertools.chain(max(records, key=len), itertools.chain.from_iterable(records))))
+    fullest = max(records, key=len)
+    names = list(dict.fromkeys(itertools.chain(fullest, itertools.chain.from_iterable(records))))
+    spellings = {fold(name): name for name in fullest}
+    for name in names[len(fullest) :]:
+        if twin := spellings.get(fold(name)):
+            raise InputError(f"{origin} has the key {twin!r} in some records and {name!r} in others. Spell it alike.")
     check_columns(len(names), origin)
     check_values(len(records), len(names), origin)
     columns = ([record.get(name) for record in records] for name in names)

@@ -1,7 +1,9 @@
 """Giving a table's columns their roles and types: label, client, numbers and text."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,8 @@ from fedsemi.notes import Note
 from fedsemi.scenario.inputs import Data
 
 _PURCHASE_ROW = re.compile(rb"\d+(,[01]){600}\s*")
+# A spelling is taken for a slip if it has at most this share of the rows of its twin.
+_MISSPELT_SHARE = 0.1
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -63,14 +67,20 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     notes: list[Note] = []
     titles = _titles(table, label)
     labels, classes = _labels(table, label, data, numbers.get(label), titles[label], notes)
-    owners = None if client is None else _names(table, client, "names no client", titles[client], notes)[0]
+    if classes and label not in numbers and label not in textual:
+        _refuse_misspelt(table, label, labels, classes)
+    owners = None
+    if client is not None:
+        owners, names = _names(table, client, "names no client", titles[client], notes)
+        if client not in textual:
+            _refuse_misspelt(table, client, owners, names)
     columns: Columns = []
     for index in features:
         if index in numbers:
             columns.append(NumberColumn(titles[index], numbers[index]))
         else:
             codes, texts = table.categories(index)
-            notes += _near_twins(titles[index], texts)
+            notes += _twin_notes(titles[index], texts)
             columns.append(TextColumn(titles[index], codes))
     return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes))
 
@@ -127,23 +137,42 @@ def _names(table: Table, column: int, problem: str, title: Note, notes: list[Not
     codes, names = table.categories(column)
     if "" in names:
         table.refuse(column, codes == names.index(""), f"{problem}. Fill it in, or delete the row.")
-    notes += _near_twins(title, names)
+    notes += _twin_notes(title, names)
     return codes, names
 
 
-def _near_twins(title: Note, texts: list[str]) -> list[Note]:
-    """A note on texts like "Male" and "male", which may or may not mean the same."""
-    seen: dict[str, str] = {}
-    for text in texts:
-        twin = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), text)
-        if twin != text:
-            return [
-                Note(
-                    f"Column {title.text!r} has texts that are spelt nearly alike, which are kept apart.",
-                    f"Column {title.worded(True)!r} has both {twin!r:.40} and {text!r:.40}, which are kept apart.",
-                )
-            ]
-    return []
+def _refuse_misspelt(table: Table, column: int, codes: NDArray[np.number], names: Sequence[str]) -> None:
+    """A rare spelling of a common name would be one more class or client. Single letters differ by case."""
+    counts = np.bincount(codes.astype(np.int64))
+    for twins in _twins(names):
+        rare, common = sorted(twins, key=counts.__getitem__)
+        if len(names[rare]) > 1 and counts[rare] <= _MISSPELT_SHARE * counts[common]:
+            table.refuse(
+                column,
+                codes == rare,
+                f"looks like {names[common]!r:.40}. Spell them alike; if they differ, list the column in "
+                "data.text_columns.",
+            )
+
+
+def _twins(texts: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """The places of texts like "Male" and "male", which may or may not mean the same."""
+    seen: dict[str, int] = {}
+    for index, text in enumerate(texts):
+        first = seen.setdefault(unicodedata.normalize("NFKC", text).casefold().removesuffix("."), index)
+        if first != index:
+            yield first, index
+
+
+def _twin_notes(title: Note, texts: list[str]) -> list[Note]:
+    return [
+        Note(
+            f"Column {title.text!r} has texts that are spelt nearly alike, which are kept apart.",
+            f"Column {title.worded(True)!r} has both {texts[one]!r:.40} and {texts[other]!r:.40}, "
+            "which are kept apart.",
+        )
+        for one, other in itertools.islice(_twins(texts), 1)
+    ]
 
 
 def _refuse_second_header(table: Table, label: int, client: int) -> None:

@@ -99,6 +99,7 @@ def test_a_nested_value_is_refused_unless_dropped(frame, saved):
         ("t.jsonl", '{"label": 1}\n{"label": \n', "JSON.*line 3"),
         ("t.json", '[{"label": 1}, [2]]', "row 2: .2. is no record"),
         ("t.json", '{"label": {"0": 1}}', "no list of records"),
+        ("t.json", '[{"age": 1}, {"Age": 2}]', "'age' in some records and 'Age' in others"),
         ("t.xlsx", "a,label\n1,2\n", "cannot be read as an Excel workbook"),
     ],
 )

@@ -101,6 +101,15 @@ def test_the_sum_of_any_amounts_is_found(amounts, place):
         refuse_sums(from_cells("t", ["a"], [values.tolist()], range(len(values))), {0: values})
 
 
+@pytest.mark.parametrize(("column", "slip"), [("Outcome", "ILL"), ("Outcome", "well."), ("site id", "North/2")])
+def test_a_slip_in_spelling_makes_no_new_class_or_client(frame, read, column, slip):
+    frame.loc[5, column] = slip
+    with pytest.raises(InputError, match=f"row 7, column '{column}': '{slip}' looks like"):
+        read(frame.to_csv(index=False))
+    split = read(frame.to_csv(index=False), text_columns=[column])
+    assert len(split.classes) + len(split.clients) == 7
+
+
 def test_one_fraction_among_classes_is_named(frame, read, tmp_path, load):
     frame["Outcome"] = np.arange(200.0) % 2
     frame.loc[30, "Outcome"] = 0.5

@@ -112,7 +112,7 @@ def test_spellings_that_may_mean_the_same_are_pointed_out(frame, read):
 
 def test_notes_quote_the_data_only_on_request(frame, read):
     frame.loc[150, ["ward", "site id", "Outcome"]] = ["West.", "NORTH/2", "Well"]
-    notes = read(frame.to_csv(index=False)).notes
+    notes = read(frame.to_csv(index=False), text_columns=["site id", "Outcome"]).notes
     passed_on, quoting = (" ".join(note.worded(show) for note in notes) for show in (False, True))
     for value in ("West.", "NORTH/2", "Well", "None"):
         assert value in quoting and value not in passed_on
