@@ -15,8 +15,8 @@ class Data(Table):
     """The data set and its division among clients."""
 
     source: str = "fashion-mnist"
-    """`digits`, `synthetic`, `fashion-mnist`, `mnist` or `cifar10`; a CSV, TSV, Parquet or npz file; a folder
-    of LEAF or IDX files; or `module:function`, which runs that module."""
+    """`digits`, `synthetic`, `fashion-mnist`, `mnist` or `cifar10`; a table (CSV, TSV, xlsx, JSON, JSON Lines or
+    Parquet); an npz file; a folder of LEAF or IDX files; or `module:function`, which runs that module."""
     clients: Annotated[Count, Field(le=MAX_CLIENTS)] = 100
     """The population. Under `natural` the data decides it."""
     partition: Literal["iid", "dirichlet", "natural", "auto"] = "iid"
@@ -33,7 +33,8 @@ class Data(Table):
     drop_columns: list[str] = Field(default=[])
     """Columns to leave out."""
     text_columns: list[str] = Field(default=[])
-    """Columns to read as categories although they hold numbers, such as postcodes."""
+    """Columns to read as categories although they hold numbers, such as postcodes. A label or client column
+    listed here is taken as spelt."""
     header: bool = True
     """Whether a table's columns have names. If not, they are called `"1"`, `"2"`, and so on."""
     decimal: Literal[".", ","] | None = None
