@@ -1,0 +1,97 @@
+"""From a scan of a run's steps to a few groups, each certified at its best-protected member."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedsemi.stats import Floats
+
+MOST_GROUPS = 6
+# Fewer pairs than this certify next to nothing in a composition.
+_LEAST_PAIRS = 100
+# Below this shift a step adds nothing that pairs could certify; above the other, the certified curve is capped.
+_LEAST_SHIFT, _LARGEST_SHIFT = 1e-3, 40.0
+# Groups begin at shifts about this far apart, which bounds the search at a thousand candidates.
+_RESOLUTION = 0.01
+# A step whose shift is this far under the member's on some calibration pair protects in another way than it does.
+_DISAGREEMENT = 0.05
+# With n pairs a group loses about this over √n of its divergence, as measured on the Gaussian mechanism.
+_COST = 4.0
+
+
+@dataclass(frozen=True)
+class Group:
+    steps: tuple[int, ...]
+    """Rows of the scan."""
+    member: int
+    """The best-protected of them, at which to replay the group's pairs."""
+    shift: float
+    """The member's mean shift."""
+    share: float
+    """Of the pairs."""
+
+
+def group_steps(scan: ArrayLike, pairs: int, *, replayable: bool, rate: float = 1.0) -> list[Group]:
+    """`scan[step, pair]` is s − u on calibration pairs, with the same seeds and absent scores at every step.
+
+    The leakiest group comes first, and there is always one. A step in no group is left out of the composition, which
+    only lowers the bound. Where noise is not `replayable` a scan cannot tell which step protects best, so each group
+    is one step. `rate` is the canary's rate of hidden participation.
+    """
+    shifts = np.asarray(scan, dtype=np.float64)
+    if shifts.ndim != 2 or not shifts.size:
+        raise ValueError(f"A scan needs a row of shifts for each step; got the shape {shifts.shape}.")
+    shifts = np.where(np.isfinite(shifts), shifts, -np.inf)
+    means = shifts.mean(axis=1)
+    order = np.argsort(-means, kind="stable")
+    clipped = np.clip(means, _LEAST_SHIFT, _LARGEST_SHIFT)
+    # The Rényi divergence of order 2 of a sampled Gaussian step, which adds up over steps.
+    worth = np.logaddexp(math.log1p(-min(rate**2, 1 - 1e-16)), 2 * math.log(max(rate, 1e-6)) + clipped**2)
+    worth = np.maximum(worth, np.finfo(float).tiny)
+    most = min(max(pairs // _LEAST_PAIRS, 1), MOST_GROUPS)
+
+    if not replayable or means.max() < _LEAST_SHIFT:
+        parts = [order[place : place + 1] for place in range(min(most, len(order)))]
+    else:
+        order = order[means[order] >= _LEAST_SHIFT]
+        bins = np.floor(np.log(clipped[order]) / _RESOLUTION)
+        ends = np.flatnonzero(np.diff(bins, append=-np.inf)) + 1
+        parts = np.split(order, _best_ends(ends.tolist(), worth[order[ends - 1]], most, pairs))[:-1]
+
+    found = []
+    for part in parts:
+        # Of equal steps take the first, which is the cheapest to reach.
+        member = int(part[np.argmin(means[part])])
+        agrees = np.all(shifts[part] >= shifts[member] - _DISAGREEMENT * clipped[member], axis=1)
+        found.append((tuple(sorted(part[agrees].tolist())), member))
+    roots = np.sqrt([len(steps) * worth[member] for steps, member in found])
+    # A floor, so that no group is left with too few pairs to certify anything.
+    floor = min(_LEAST_PAIRS / max(pairs, 1), 1 / len(found))
+    shares = floor + (1 - floor * len(found)) * roots / roots.sum()
+    return [
+        Group(steps, member, max(float(means[member]), 0.0), float(share))
+        for (steps, member), share in zip(found, shares, strict=True)
+    ]
+
+
+def group_order(groups: Sequence[Group], steps: int) -> list[int]:
+    """Each step's group, or −1 for a step in none."""
+    which = {step: number for number, group in enumerate(groups) for step in group.steps}
+    return [which.get(step, -1) for step in range(steps)]
+
+
+def _best_ends(ends: list[int], worth: Floats, most: int, pairs: int) -> list[int]:
+    """Where to end the groups of steps sorted by falling shift, if each step counts as much as its group's last."""
+    sizes = np.subtract.outer(ends, ends)
+    gains = np.where(sizes > 0, sizes * worth[:, None], -np.inf)
+    totals, chains = np.array(ends) * worth, [[end] for end in ends]
+    options = []
+    for count in range(1, most + 1):
+        options.append((totals.max() / (1 + _COST * math.sqrt(count / max(pairs, 1))), chains[totals.argmax()]))
+        extended = totals + gains
+        chains = [[*chains[before], end] for before, end in zip(extended.argmax(axis=1), ends, strict=True)]
+        totals = extended.max(axis=1)
+    return max(options, key=lambda option: option[0])[1]
