@@ -25,6 +25,8 @@ _CUTOFF_SHARE, _SHIFT_SHARE, _STRATUM_SHARE = 0.6, 0.3, 0.1
 _PAIRS_PER_CUTOFF, _MOST_CUTOFFS = 100, 6
 # The shift's bound holds at every cutoff at once, so it is read at many in each stratum.
 _SHIFT_CUTOFFS = 12
+# With more ranks in a stratum, neighbours would say the same.
+_STRATUM_RANKS = 40
 # An absent score that was measured in float32 may stray this far from the one drawn.
 _STRAY = 1e-3
 _LEAST_P_VALUE = 1e-30
@@ -221,7 +223,6 @@ def _low_ranks(pairs: int) -> tuple[Counts, Floats]:
 
 
 def _all_ranks(pairs: int) -> Counts:
-    """1, 2, 4, … from both ends, and the median."""
-    low = 2 ** np.arange(int(pairs).bit_length())
-    low = np.minimum(low, (pairs + 1) // 2)
-    return np.union1d(low, pairs + 1 - low)
+    """From the first to the last, at even steps in their own deviation."""
+    angles = np.linspace(0, math.pi / 2, min(pairs, _STRATUM_RANKS))
+    return np.unique(1 + np.rint((pairs - 1) * np.sin(angles) ** 2).astype(np.intp))

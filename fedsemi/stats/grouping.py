@@ -18,8 +18,8 @@ _LEAST_SHIFT, _LARGEST_SHIFT = 1e-3, 40.0
 _RESOLUTION = 0.01
 # A step whose shift is this far under the member's on some calibration pair protects in another way than it does.
 _DISAGREEMENT = 0.05
-# With n pairs a group loses about this over √n of its divergence, as measured on the Gaussian mechanism.
-_COST = 4.0
+# With n pairs, about this times (1 + 1/shift)/n of a shift goes uncertified, as measured on the Gaussian mechanism.
+_PAIRS_LOST = 25.0
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,6 @@ def group_steps(scan: ArrayLike, pairs: int, *, replayable: bool, rate: float = 
     means = shifts.mean(axis=1)
     order = np.argsort(-means, kind="stable")
     clipped = np.clip(means, _LEAST_SHIFT, _LARGEST_SHIFT)
-    # The Rényi divergence of order 2 of a sampled Gaussian step, which adds up over steps.
-    worth = np.logaddexp(math.log1p(-min(rate**2, 1 - 1e-16)), 2 * math.log(max(rate, 1e-6)) + clipped**2)
-    worth = np.maximum(worth, np.finfo(float).tiny)
     most = min(max(pairs // _LEAST_PAIRS, 1), MOST_GROUPS)
 
     if not replayable or means.max() < _LEAST_SHIFT:
@@ -59,7 +56,8 @@ def group_steps(scan: ArrayLike, pairs: int, *, replayable: bool, rate: float = 
         order = order[means[order] >= _LEAST_SHIFT]
         bins = np.floor(np.log(clipped[order]) / _RESOLUTION)
         ends = np.flatnonzero(np.diff(bins, append=-np.inf)) + 1
-        parts = np.split(order, _best_ends(ends.tolist(), worth[order[ends - 1]], most, pairs))[:-1]
+        options = [_best_ends(ends.tolist(), clipped[order[ends - 1]], n + 1, pairs, rate) for n in range(most)]
+        parts = np.split(order, max(options)[1])[:-1]
 
     found = []
     for part in parts:
@@ -67,7 +65,8 @@ def group_steps(scan: ArrayLike, pairs: int, *, replayable: bool, rate: float = 
         member = int(part[np.argmin(means[part])])
         agrees = np.all(shifts[part] >= shifts[member] - _DISAGREEMENT * clipped[member], axis=1)
         found.append((tuple(sorted(part[agrees].tolist())), member))
-    roots = np.sqrt([len(steps) * worth[member] for steps, member in found])
+    at_stake = _worth(clipped, rate) * (1 + 1 / clipped)
+    roots = np.sqrt([len(steps) * at_stake[member] for steps, member in found])
     # A floor, so that no group is left with too few pairs to certify anything.
     floor = min(_LEAST_PAIRS / max(pairs, 1), 1 / len(found))
     shares = floor + (1 - floor * len(found)) * roots / roots.sum()
@@ -83,15 +82,22 @@ def group_order(groups: Sequence[Group], steps: int) -> list[int]:
     return [which.get(step, -1) for step in range(steps)]
 
 
-def _best_ends(ends: list[int], worth: Floats, most: int, pairs: int) -> list[int]:
-    """Where to end the groups of steps sorted by falling shift, if each step counts as much as its group's last."""
+def _worth(shift: Floats, rate: float) -> Floats:
+    """The Rényi divergence of order 2 of a sampled Gaussian step, which adds up over steps."""
+    return np.logaddexp(0.0, 2 * math.log(max(rate, 1e-6)) + shift**2 + np.log(-np.expm1(-(shift**2))))
+
+
+def _best_ends(ends: list[int], shifts: Floats, count: int, pairs: int, rate: float) -> tuple[float, list[int]]:
+    """The most that `count` groups can certify of steps sorted by falling shift, and where they then end.
+
+    `shifts` are those of the steps at which a group may end, and each step counts as much as its group's last.
+    """
+    worth = _worth(shifts / (1 + _PAIRS_LOST * (1 + 1 / shifts) * count / max(pairs, 1)), rate)
     sizes = np.subtract.outer(ends, ends)
     gains = np.where(sizes > 0, sizes * worth[:, None], -np.inf)
     totals, chains = np.array(ends) * worth, [[end] for end in ends]
-    options = []
-    for count in range(1, most + 1):
-        options.append((totals.max() / (1 + _COST * math.sqrt(count / max(pairs, 1))), chains[totals.argmax()]))
+    for _ in range(count - 1):
         extended = totals + gains
         chains = [[*chains[before], end] for before, end in zip(extended.argmax(axis=1), ends, strict=True)]
         totals = extended.max(axis=1)
-    return max(options, key=lambda option: option[0])[1]
+    return totals.max(), chains[totals.argmax()]
