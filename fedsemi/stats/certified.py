@@ -155,10 +155,10 @@ class Pairs:
         order = np.argsort(s)
         u, s, stratum = u[order], s[order], self._stratum[order]
         rows = []
-        for which in np.flatnonzero(each):
-            pairs = self._counts[which:].sum()
+        for which in np.flatnonzero(each).tolist():
+            pairs = int(self._counts[which:].sum())
             ranks, shares = _low_ranks(pairs)
-            for cutoff in self._cutoffs(which, each[which]):
+            for cutoff in self._cutoffs(which, int(each[which])):
                 inside = (stratum > which) | ((stratum == which) & (u >= -special.ndtri(cutoff)))
                 # A rank beyond the pairs inside says nothing more than the last that there is.
                 scores = np.append(s[inside], -np.inf)
@@ -177,7 +177,7 @@ class Pairs:
 
     def _by_stratum(self, level: float) -> tuple[Floats, Floats]:
         """Each stratum's share of present scores at or above each of a few ranks. It serves where shifts vary much."""
-        ranks = [_all_ranks(count) for count in self._counts]
+        ranks = [_all_ranks(count) for count in self._counts.tolist()]
         level /= max(sum(map(len, ranks)), 1)
         cuts = [scores[j - 1] for scores, j in zip(self._within, ranks, strict=True)]
         thresholds = np.concatenate(cuts)
@@ -207,7 +207,7 @@ class _Misses:
     shares: Floats
 
 
-def _upper_limit(ranks: Counts, pairs: Counts, level: Floats | float) -> Floats:
+def _upper_limit(ranks: Counts, pairs: Counts | np.intp, level: Floats | float) -> Floats:
     """For the mean probability of falling below the j-th smallest of independent values.
 
     Their laws may differ: from j/n up, the binomial is the worst case (Hoeffding 1956).
@@ -217,7 +217,7 @@ def _upper_limit(ranks: Counts, pairs: Counts, level: Floats | float) -> Floats:
 
 def _low_ranks(pairs: int) -> tuple[Counts, Floats]:
     """1, 2, 4, …, with shares of the level. Where noise is replayed, the low ones decide."""
-    powers = np.arange(max(int(pairs).bit_length() - 1, 1))
+    powers = np.arange(max(pairs.bit_length() - 1, 1))
     shares = 1 / (1 + powers)
     return 2**powers, shares / shares.sum()
 

@@ -245,3 +245,8 @@ def test_any_scan_gives_a_few_disjoint_groups(scan, pairs, replayable, rate):
     for group in groups:
         assert group.member in group.steps
         assert len(group.steps) == 1 or scan[list(group.steps)].mean(axis=1).min() == pytest.approx(group.shift)
+
+
+def test_steps_that_agree_by_chance_are_not_grouped():
+    groups = group_steps(np.ones((20, 4)), 4000, replayable=False)
+    assert [group.steps for group in groups] == [(step,) for step in range(MOST_GROUPS)]
