@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from fedsemi.core.settings import MAX_CANARIES, MAX_ROUNDS, MAX_TRIALS, Count, Estimator, Table, Whole, auto_or_whole
+from fedsemi.core.settings import (
+    MAX_CANARIES,
+    MAX_PAIRS,
+    MAX_ROUNDS,
+    MAX_TRIALS,
+    Count,
+    Estimator,
+    Table,
+    Whole,
+    auto_or_whole,
+)
 
 Trials = Annotated[Whole, Field(ge=4, le=MAX_TRIALS)]
 
@@ -46,10 +56,17 @@ class Audit(Table):
     release_every: Count = 1
     """The observer sees every n-th global model, and the last."""
     attacks: list[str] = Field(default=["semi"], min_length=1)
-    """[Built-in attacks](#attacks), or [plug-ins](plugins.md) as `module:name`. All score the same trials."""
+    """[Built-in attacks](#attacks), or [plug-ins](plugins.md) as `module:name`. All but `aimed` score the same
+    trials. By default `semi` alone in any game but `replay`, or with a canary other than `update`."""
+    pairs: Annotated[Whole, Field(ge=10, le=MAX_PAIRS)] | None = None
+    """The `aimed` attack's pairs of replays, for each insertion round. By default 4,000, and fewer where a replay
+    is dear or there are many rounds."""
+    observer: Literal["auto", "models", "messages", "steps"] = "auto"
+    """What `aimed` sees: global `models`, one client's `messages`, or the `steps` of its optimiser. `"auto"` is the
+    most that the claim allows."""
     trials: Trials = 100_000
-    """Counted trials for each side and insertion round. By default 2,000 where each trial trains or goes
-    through Flower messages."""
+    """Counted trials for each side and insertion round. By default 100,000; 10,000 beside `aimed` under
+    `add-remove`; and 2,000 where each trial trains or goes through Flower messages."""
     calibration_trials: Annotated[Whole, Field(ge=0, le=MAX_TRIALS)] = 0
     """Further trials a side, on which thresholds and scores are fitted. By default none where nothing is
     fitted, else a quarter of `trials`, from 100 to 10,000."""

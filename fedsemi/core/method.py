@@ -46,6 +46,11 @@ class Evidence:
     result: dict[str, Any] = field(default_factory=dict)
     """Fields of the result itself."""
     findings: Sequence[Finding] = ()
+    notes: Sequence[str] = ()
+    plotted: Callable[[float], Arrays] | None = None
+    """More to keep, which depends on the level of its bound."""
+    bounds_run: bool = False
+    """Whether it is the certified bound for the whole run. Beside a claim on one round, that is no row."""
 
 
 # Whether the audit may stop, given this evidence and all before it.
@@ -56,6 +61,10 @@ class Method(Protocol):
     @property
     def rows(self) -> int:
         """All that it plans, whether or not the audit stops early."""
+
+    @property
+    def tests_run(self) -> bool:
+        """Whether it tests the whole run's ε too, beside a claim on one round."""
 
     @property
     def work(self) -> dict[str, Any]:

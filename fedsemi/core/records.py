@@ -29,6 +29,9 @@ class Claim(Record):
 class TrainingSummary(Record):
     epsilon: float | None = None
     """The accountant's ε for the whole run."""
+    epsilon_lower: float | None = None
+    """The certified bound for the whole run, which is composed from single steps."""
+    composed_steps: int | None = None
     noise_multiplier: float | None = None
     accuracy: float | None = None
     """On the test rows, after the last round."""

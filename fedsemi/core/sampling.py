@@ -33,6 +33,11 @@ class Sampler:
     def expected_replies(self) -> float:
         return self.size * (1 - self.dropout)
 
+    @property
+    def values_per_draw(self) -> int:
+        """About how many random numbers one cohort takes."""
+        return self.population if self.scheme == "fixed" and self.size**2 > self.population else self.size
+
     def draw(self, round_: int, trials: int, rng: Rng) -> Cohort:
         if self.scheme == "poisson":
             population = torch.full((trials,), self.population, device=rng.device)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 MAX_CLIENTS = 1_000_000
 MAX_ROUNDS = 10_000
 MAX_TRIALS = 100_000_000
+MAX_PAIRS = 1_000_000
 MAX_CANARIES = 1_000_000
 MAX_SWEEP_CELLS = 1_000
 

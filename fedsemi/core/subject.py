@@ -103,6 +103,10 @@ class Participation:
     step_rate: Rate | None = None
     """At which the canary is drawn for each of those, unseen. None if it is in all for certain."""
 
+    @property
+    def in_one_step(self) -> bool:
+        return self.steps == 1 and self.step_rate is None
+
 
 # From a round and the model before it to further clients' updates and their rows, if there are any.
 ExtraClients = Callable[[int, Tensor], tuple[Tensor, Tensor] | None]
@@ -141,6 +145,10 @@ class TrainingRun:
 
     def participation(self, observer: Sees) -> Participation:
         raise NotImplementedError
+
+    def claimed_epsilon(self, rounds: int) -> float | None:
+        """Roughly, what would be claimed had the run ended after so many rounds. It is only plotted."""
+        return None
 
     def with_clients(self, extra: ExtraClients) -> "TrainingRun":
         """Another run from the same start, in which these clients join the cohorts."""

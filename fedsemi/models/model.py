@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from fedsemi.core.errors import InputError
 from fedsemi.core.seeds import numpy_rng
+from fedsemi.models.cnn import Cnn
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.settings import ModelSettings
 
@@ -103,31 +104,12 @@ def build_model(settings: ModelSettings, row_shape: tuple[int, ...], classes: in
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(int(numpy_rng(seed, "model").integers(2**62)))
         if settings.kind == "cnn":
-            module = _cnn(row_shape, outputs)
+            module: nn.Module = Cnn.of(row_shape, outputs)
         else:
             module = _linear_stack(
                 [math.prod(row_shape), *(settings.hidden if settings.kind == "mlp" else []), outputs]
             )
     return Model(module, squared_error if classes is None else cross_entropy)
-
-
-def _cnn(row_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    if len(row_shape) != 3 or min(row_shape[1:]) < 4:
-        raise InputError(
-            f'model.kind: "cnn" needs images of at least 4 × 4, and rows have the shape {row_shape}. Use "mlp".'
-        )
-    channels, height, width = row_shape
-    # Pooling before the ReLU gives the same function for a quarter of the ReLU's work.
-    return nn.Sequential(
-        nn.Conv2d(channels, 16, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, padding=1),
-        nn.MaxPool2d(2),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * (height // 4) * (width // 4), outputs),
-    )
 
 
 def _linear_stack(widths: list[int]) -> nn.Module:

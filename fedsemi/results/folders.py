@@ -92,8 +92,8 @@ def refuse_if_other_sweep(path: Path, grid: str, cells: Collection[str]) -> None
         raise InputError(f"{path / SWEEP_MANIFEST} was not written by fedsemi. {UNCHANGED}")
     if marker.get("grid") != grid and not any((path / cell / MANIFEST).exists() for cell in cells):
         raise InputError(
-            f"{path} belongs to another sweep. Only the values on the axes, audit.trials, [compute] and [report] "
-            f"may change. {UNCHANGED}"
+            f"{path} belongs to another sweep. Only the values on the axes, audit.trials, audit.pairs, [compute] "
+            f"and [report] may change. {UNCHANGED}"
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedsemi.core.claims import Covers, Sees
 from fedsemi.core.errors import InputError
 from fedsemi.core.insertion import round_name
 from fedsemi.core.notes import Note
@@ -19,7 +20,8 @@ from fedsemi.scenario.load import read_draft, read_stored
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Verdict
 
-FORMAT = 1
+FORMAT = 2
+AIMED = "aimed"
 REMAKE = "Repeat the command that made the run, which makes it again, or restore it."
 
 
@@ -28,12 +30,16 @@ class Row(Record):
 
     round: int | None
     attack: str
+    observer: Sees = "models"
     trials: int
+    """For each side; under `aimed`, pairs."""
+    composed_steps: int | None = None
+    """Where its bound is composed from that of one step."""
     epsilon_lower: float
     epsilon_gaussian: float | None
     epsilon_ceiling: float | None
     auc: float | None = None
-    tpr_at_fpr: dict[str, float | None] = {}
+    tpr_at_fpr: dict[str, float | None] | None = None
     accuracy: float | None = None
     """Of the training run's model after this round."""
     epsilon_predicted: float | None = None
@@ -69,6 +75,8 @@ class Result(Outcome):
     format: int = FORMAT
     verdict: Verdict
     exceeded: Literal["epsilon", "curve"] | None
+    refutes: list[Covers] = []
+    """Which ε is refuted: that claimed for one round, that for the whole run, or both."""
     p_value: float | None
     confidence: float
     epsilon_lower: float
@@ -115,8 +123,28 @@ class Result(Outcome):
     def scores(self, row: Row | int = 0) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The absent and the present scores of a row, given itself or its place in `rows`."""
         row = self.rows[row] if isinstance(row, int) else row
+        if row.attack == AIMED:
+            raise InputError(
+                "An aimed row has pairs, which are no independent trials: a bound or an ROC from them would be wrong. "
+                "Use certified_curve()."
+            )
         with _opened(scores_path(self.folder, row.round)) as saved:
             return saved[f"{row.attack}.absent"][: row.trials], saved[f"{row.attack}.present"][: row.trials]
+
+    def certified_curve(self, row: Row | int = -1) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        """For an aimed row on one round: false-positive rates, and true-positive rates that a test reaches at them."""
+        row = self.rows[row] if isinstance(row, int) else row
+        if row.attack != AIMED or row.round is None:
+            return None
+        with _opened(scores_path(self.folder, row.round)) as saved:
+            return saved[f"{AIMED}.fpr"], saved[f"{AIMED}.tpr"]
+
+    def epsilon_by_round(self) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]] | None:
+        """Some numbers of rounds, with the ε certified and the ε claimed (or NaN) for a run that ends there."""
+        if self.training.epsilon_lower is None:
+            return None
+        with _opened(scores_path(self.folder, None)) as saved:
+            return saved[f"{AIMED}.rounds"], saved[f"{AIMED}.certified"], saved[f"{AIMED}.claimed"]
 
     def canary_images(self, round_: int | None) -> NDArray[np.float32] | None:
         """Some rows of that insertion's canary, as rows × channels × height × width, if it is made of images."""

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fedsemi.core.errors import InputError
 from fedsemi.core.files import write_atomically
 from fedsemi.results.result import FORMAT, REMAKE, Private, Result, SweepCell, SweepResult
+from fedsemi.scenario.catalog import MECHANISMS
 
 MANIFEST = "run.json"
 SWEEP_MANIFEST = "sweep.json"
@@ -41,9 +42,19 @@ def read_folder(path: Path) -> Result | SweepResult:
 
 def read_result(path: Path) -> Result:
     try:
-        return Result.model_validate(_read_values(path))
+        result = Result.model_validate(_read_values(path))
     except ValidationError as error:
         raise InputError(f"{path / RESULT} is damaged. {REMAKE}\n{error}") from None
+    return _from_format_1(result) if result.format == 1 else result
+
+
+def _from_format_1(result: Result) -> Result:
+    """It did not say whom the claim covers, nor which claim is refuted."""
+    claim = result.claim
+    # A result is whole without its scenario.
+    with suppress(InputError):
+        claim = claim.model_copy(update={"observer": MECHANISMS[result.scenario.privacy.mechanism].observers[0]})
+    return result.model_copy(update={"claim": claim, "refutes": [claim.covers] * (result.verdict == "refuted")})
 
 
 def read_json(path: Path, advice: str) -> dict[str, Any]:

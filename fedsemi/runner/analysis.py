@@ -6,6 +6,7 @@ from typing import Any
 from fedsemi.core.claims import Curve
 from fedsemi.core.errors import AuditError
 from fedsemi.core.method import Evidence
+from fedsemi.core.records import Claim
 from fedsemi.core.subject import DIVERGED_FACTOR, Quality
 from fedsemi.results.result import Row
 
@@ -19,38 +20,48 @@ class Reading:
     corrected_epsilon: float
     corrected_gaussian: float | None
     p_value: float | None
-    """Corrected for every row and look."""
+    """Corrected for every row and look, and for a test of the whole run beside them."""
 
 
 @dataclass(frozen=True)
 class Analyst:
     curve: Curve | None
-    delta: float
+    claim: Claim
     confidence: float
     rows: int
     """All that are planned, whether or not the audit stops early."""
+    tests_run: bool
+    """Whether the whole run's ε is tested beside the rows. The two then share the verdict's error rate."""
     look_share: float
     """Of every error rate, for this look at the run folder."""
+
+    def is_row(self, evidence: Evidence) -> bool:
+        return not evidence.bounds_run or self.claim.covers == "run"
+
+    def level(self, evidence: Evidence) -> float:
+        """Of its own bound."""
+        return (1 - self.confidence) * self.look_share / evidence.looks
 
     def p_value(self, evidence: Evidence) -> float | None:
         if self.curve is None:
             return None
-        return min(evidence.statistics.p_value(self.curve) * self.rows * evidence.looks / self.look_share, 1.0)
+        tests = (1 + self.tests_run) * (self.rows if self.is_row(evidence) else 1)
+        return min(evidence.statistics.p_value(self.curve) * tests * evidence.looks / self.look_share, 1.0)
 
     def read(self, evidence: Evidence, accuracy: float | None) -> Reading:
-        statistics, delta = evidence.statistics, self.delta
-        level = (1 - self.confidence) * self.look_share / evidence.looks
+        statistics, delta, level = evidence.statistics, self.claim.delta, self.level(evidence)
         figures: dict[str, Any] = {"accuracy": accuracy} | evidence.figures
         row = Row(
             round=evidence.round,
             attack=evidence.attack,
+            observer=evidence.observer,
             trials=statistics.trials,
             epsilon_lower=statistics.epsilon(delta, level),
             epsilon_gaussian=statistics.gaussian_epsilon(delta, level),
             epsilon_ceiling=statistics.ceiling(delta, level),
             **figures,
         )
-        if self.rows == 1:
+        if self.rows == 1 or not self.is_row(evidence):
             return Reading(row, row.epsilon_lower, row.epsilon_gaussian, self.p_value(evidence))
         strict = level / self.rows
         return Reading(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedsemi import __version__
+from fedsemi.core.claims import Covers
 from fedsemi.core.errors import InputError
 from fedsemi.core.method import Evidence
 from fedsemi.core.notes import Note
@@ -83,9 +84,10 @@ class _Audit:
             folder.look_number(self.scenario),
         )
         claim, rows = self.description.claim, sum(method.rows for method in self.methods)
-        self.analyst = Analyst(
-            self.description.curve, claim.delta, self.scenario.audit.confidence, rows, look_share(self.look)
-        )
+        tests_run, confidence = any(method.tests_run for method in self.methods), self.scenario.audit.confidence
+        self.analyst = Analyst(self.description.curve, claim, confidence, rows, tests_run, look_share(self.look))
+        self.whole_run: list[Reading] = []
+        self.notes: dict[str, None] = {}
         self.readings: dict[int, list[Reading]] = {place: [] for place in range(len(self.methods))}
         self.findings: dict[Finding, None] = {}
         self.training: dict[str, Any] = {}
@@ -101,7 +103,8 @@ class _Audit:
         first, last = run.quality(0), run.quality(scenario.training.rounds)
         if last:
             self.training = {"accuracy": last.accuracy, "loss": last.loss}
-        for place, method in enumerate(self.methods):
+        # The last rows are the quickest to refute, and an audit that may stop early then has few trials to run.
+        for place, method in reversed(list(enumerate(self.methods))):
             for found in method.evidence(run, self.workspace, self._may_stop):
                 self._take(found, run, self.readings[place])
                 if self._may_stop([]):
@@ -110,18 +113,25 @@ class _Audit:
             claimed: Arrays = {"fpr": _CURVE_FPRS, "tpr": description.curve.power(_CURVE_FPRS)}
             save_arrays(self.workspace.folder / "scores" / "claim.npz", claimed)
         readings = list(chain(*self.readings.values()))
-        p_value = min((reading.p_value for reading in readings if reading.p_value is not None), default=None)
+        claim = description.claim
+        tested: dict[Covers, list[Reading]] = {"run": self.whole_run, claim.covers: readings}
+        p_values = {
+            covers: min((one.p_value for one in found if one.p_value is not None), default=None)
+            for covers, found in tested.items()
+        }
+        p_value = min((value for value in p_values.values() if value is not None), default=None)
+        refutes = sorted(covers for covers, value in p_values.items() if verdict_of(value) == "refuted")
         headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
         if headline == 0 and first and last:
             refuse_if_blown_up(first, last, noised=description.curve is not None)
         stopped_early, rows = self.cut_short or len(readings) < self.analyst.rows, [one.row for one in readings]
-        claim = description.claim
-        exceeded = claim.epsilon is not None and headline > claim.epsilon
+        exceeded = "run" in set(refutes) - {claim.covers} or (claim.epsilon is not None and headline > claim.epsilon)
         notes = outcome_notes(scenario, claim, rows, self.looks, self.look, stopped_early, first, last)
         gaussian = [reading.corrected_gaussian for reading in readings if reading.corrected_gaussian is not None]
         return Result(
             verdict=verdict,
             exceeded=None if verdict != "refuted" else "epsilon" if exceeded else "curve",
+            refutes=refutes,
             p_value=p_value,
             confidence=scenario.audit.confidence,
             epsilon_lower=headline,
@@ -135,14 +145,19 @@ class _Audit:
             timing=Timing(total_s=time.perf_counter() - began, trials_s=workers.trials_s - trials_before),
             versions=_versions(),
             folder=self.workspace.folder.resolve(),
-            private=Private(notes=[*map(Note, notes), *description.notes], findings=list(self.findings)),
+            private=Private(
+                notes=[*map(Note, (*notes, *self.notes)), *description.notes], findings=list(self.findings)
+            ),
             **self.fields,
         ).worded(scenario.report.show_data)
 
     def _may_stop(self, found: Sequence[Evidence]) -> bool:
         if not self.scenario.audit.stop_early:
             return False
-        p_values = [*(reading.p_value for reading in chain(*self.readings.values())), *map(self.analyst.p_value, found)]
+        p_values = [
+            *(reading.p_value for reading in chain(*self.readings.values(), self.whole_run)),
+            *map(self.analyst.p_value, found),
+        ]
         return any(verdict_of(p_value, self.command.cells) == "refuted" for p_value in p_values)
 
     def _take(self, found: list[Evidence], run: TrainingRun, readings: list[Reading]) -> None:
@@ -154,8 +169,12 @@ class _Audit:
             with np.load(path) as earlier:
                 stored = dict(earlier)
         for evidence in found:
-            readings.append(self.analyst.read(evidence, quality.accuracy if quality else self.training.get("accuracy")))
-            stored |= evidence.stored
+            reading = self.analyst.read(evidence, quality.accuracy if quality else self.training.get("accuracy"))
+            (readings if self.analyst.is_row(evidence) else self.whole_run).append(reading)
+            if evidence.bounds_run:
+                self.training["epsilon_lower"] = reading.row.epsilon_lower
+            stored |= evidence.stored | (evidence.plotted(self.analyst.level(evidence)) if evidence.plotted else {})
+            self.notes |= dict.fromkeys(evidence.notes)
             self.findings |= dict.fromkeys(evidence.findings)
             self.training |= evidence.training
             self.fields |= evidence.result

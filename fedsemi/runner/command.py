@@ -142,7 +142,7 @@ def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepRe
 
 
 def _grid_identity(draft: Draft) -> object:
-    """All but the values on the axes, the trial count, `[compute]` and `[report]`, so that changing those resumes."""
-    fixed = draft.overridden({"audit.trials": 0, "compute": {}, "sweep": {}}).values
+    """All but the values on the axes, the budgets, `[compute]` and `[report]`, so that changing those resumes."""
+    fixed = draft.overridden({"audit.trials": 0, "audit.pairs": 0, "compute": {}, "sweep": {}}).values
     fixed.pop("report", None)
     return [fixed, sorted(draft.values["sweep"])]

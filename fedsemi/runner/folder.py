@@ -25,7 +25,7 @@ from fedsemi.scenario.options import plugins
 from fedsemi.scenario.schema import Scenario
 
 # They change how much is measured, but not what.
-_NOT_IDENTITY = ("audit.trials", "audit.calibration_trials")
+_NOT_IDENTITY = ("audit.trials", "audit.calibration_trials", "audit.pairs")
 
 
 def identity_of(scenario: Scenario, fingerprints: dict[str, str]) -> dict[str, Any]:
@@ -51,8 +51,9 @@ def write_scenario(folder: Path, scenario: Scenario) -> None:
 
 def _budget(scenario: Scenario) -> str:
     """How much is measured. Each value that a folder has had is a look at it."""
-    key = game_of(scenario).budget
-    return f"{getattr(scenario.audit, key)} {key}"
+    audit = scenario.audit
+    counts = {key: getattr(audit, key) for key in (game_of(scenario).budget, "pairs")}
+    return ", ".join(f"{count} {key}" for key, count in counts.items() if count)
 
 
 def _holds_scenario(folder: Path, scenario: Scenario) -> bool:

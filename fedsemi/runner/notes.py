@@ -37,6 +37,6 @@ def outcome_notes(
         yield f"The bounds and the verdict are corrected for {looks} chances to stop early."
     if extension > 1:
         yield (
-            f"This is look {extension} at this folder's trials, since audit.trials has changed. The bounds "
+            f"This is look {extension} at this folder's trials, since its budget has changed. The bounds "
             f"and the verdict spend 1/{extension * (extension + 1)} of their usual error rates."
         )

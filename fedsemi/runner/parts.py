@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from fedsemi.audit.methods.aimed.method import Aimed
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.audit.methods.one_run import OneRun
 from fedsemi.audit.methods.preparation import AuditorsPreparation, Preparation
@@ -15,7 +16,7 @@ from fedsemi.core.subject import Description, Subject, TrainingRun
 from fedsemi.results.result import Plan
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.simulator import horizon_of, plugin_fingerprints, simulator_of, with_inputs
-from fedsemi.scenario.catalog import attack_kind, canary_kind
+from fedsemi.scenario.catalog import attack_kind, canary_kind, method_of
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.options import options_for
@@ -58,7 +59,9 @@ class Parts:
     @property
     def methods(self) -> list[Method]:
         """In the order of their rows."""
-        return [_METHODS[game_of(self.scenario).method](self)]
+        own = game_of(self.scenario).method
+        wanted = {method_of(name) or own for name in self.scenario.audit.attacks}
+        return [make(self) for name, make in _METHODS.items() if name in wanted]
 
     @property
     def plan(self) -> Plan:
@@ -85,7 +88,9 @@ class Parts:
     @property
     def attacks(self) -> list[ChosenAttack]:
         scenario = self.scenario
-        kinds = {name: attack_kind(name, scenario.base_folder) for name in scenario.audit.attacks}
+        kinds = {
+            name: attack_kind(name, scenario.base_folder) for name in scenario.audit.attacks if not method_of(name)
+        }
         views = scenario.views
         return [
             ChosenAttack(name, kind(options_for(scenario, "audit", kind)), views[name]) for name, kind in kinds.items()
@@ -115,4 +120,10 @@ def _one_run(parts: Parts) -> Method:
     return OneRun(parts.canary, parts.scenario.audit.canaries, insertion)
 
 
-_METHODS = {"trials": _trials, "one-run": _one_run}
+def _aimed(parts: Parts) -> Method:
+    audit, claim = parts.scenario.audit, parts.description.claim
+    observer = claim.observer if audit.observer == "auto" else audit.observer
+    return Aimed(claim, parts.description.training.epsilon, parts.insertions, observer, audit.pairs)
+
+
+_METHODS = {"trials": _trials, "one-run": _one_run, "aimed": _aimed}

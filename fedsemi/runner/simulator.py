@@ -21,11 +21,19 @@ from fedsemi.simulator.mechanisms.plain import Plain
 from fedsemi.simulator.precision import check_ranges
 from fedsemi.simulator.run import AuditPlan
 from fedsemi.simulator.subject import Simulator
+from fedsemi.stats.cosine import LEAST_DIMENSIONS
 
 
 def with_inputs(scenario: Scenario, origin: str, cache: InputCache) -> tuple[Scenario, Inputs]:
     """The data and model, and the scenario resolved with the population that the data has."""
     inputs = cache.load(resolve(scenario))
+    if inputs.model.size < LEAST_DIMENSIONS:
+        if "aimed" in scenario.audit.attacks:
+            raise InputError(
+                f'audit.attacks: "aimed" needs at least {LEAST_DIMENSIONS} trained parameters, and this model has '
+                f"{inputs.model.size}. Take it out."
+            )
+        scenario = scenario.model_copy(update={"audit": scenario.audit.with_defaults(attacks=["semi"])})
     return resolved_for(scenario, origin, len(inputs.raw_split.clients) if inputs.raw_split.natural else None), inputs
 
 

@@ -26,6 +26,8 @@ PLUGIN_TABLES = {"privacy": "mechanism", "audit": "attacks", "canary": "kind"}
 class Listed(NamedTuple):
     code: str
     view: View
+    method: str | None = None
+    """Where it is not the game's own."""
 
 
 MECHANISMS: dict[str, type[Mechanism]] = {
@@ -40,6 +42,7 @@ MECHANISMS: dict[str, type[Mechanism]] = {
 
 ATTACKS = {
     "semi": Listed("semi:Semi", View()),
+    "aimed": Listed("", View(), method="aimed"),
     "semi-paper": Listed("paper:SemiPaper", View()),
     "cosine": Listed("cosine:Cosine", View()),
     "semi-max": Listed("semi:SemiMax", View(knows_round=False)),
@@ -76,6 +79,10 @@ def attack_kind(name: str, base: Path) -> Any:
 
 def canary_kind(name: str, base: Path) -> Any:
     return _own("audit.canaries", CANARIES[name]) if name in CANARIES else plugin("canary", name, base)
+
+
+def method_of(name: str) -> str | None:
+    return ATTACKS[name].method if name in ATTACKS else None
 
 
 def view_of(name: str, base: Path) -> View:

@@ -102,6 +102,17 @@ def _mechanism(scenario: Scenario) -> Iterator[Problem]:
 
 
 def _attacks(scenario: Scenario) -> Iterator[Problem]:
+    audit, covered = scenario.audit, scenario.mechanism.observers
+    if audit.observer not in ("auto", *covered):
+        yield Problem(
+            "audit.observer",
+            f'the claim of "{scenario.privacy.mechanism}" does not cover someone who sees {audit.observer}, so such an '
+            f"audit would accuse a sound system. Use {' or '.join(covered)}.",
+        )
+    if "aimed" in audit.attacks and audit.rounds == "uniform" and not game_of(scenario).replays:
+        yield Problem(
+            "audit.attacks", '"aimed" is told its round. List audit.rounds, or take "aimed" out.', ("audit.game",)
+        )
     for name, view in scenario.views.items():
         if view.observes == "losses" and scenario.canary.kind == "update":
             yield Problem(

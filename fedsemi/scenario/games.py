@@ -10,6 +10,8 @@ from fedsemi.scenario.schema import Scenario
 
 # A trial that trains costs about fifty times one that only adds up stored updates.
 _TRIALS, _TRAINED_TRIALS = 100_000, 2_000
+# Aimed pairs then give the bound, and these are enough for the canary's own ROC.
+_TRIALS_BESIDE_PAIRS = 10_000
 # Past the first rounds, whose updates are unlike the rest.
 _USUAL_ROUND = 10
 
@@ -64,6 +66,15 @@ class Game:
 class Replay(Game):
     sentence = "Each trial replays rounds from the saved states of one training run, with or without the canary."
     replays = True
+
+    def defaults(self, scenario: Scenario) -> dict[str, Any]:
+        defaults, audit, canary = super().defaults(scenario), scenario.audit, scenario.canary
+        worst_case = (canary.kind == "update" or not canary.states("kind")) and not scenario.flower.in_use
+        attacks = audit.attacks if audit.states("attacks") or not worst_case else ["semi", "aimed"]
+        # Under `replace`, pairs reach half the sensitivity, and independent trials are the tighter.
+        if "aimed" in attacks and not scenario.replaces:
+            defaults["trials"] = min(defaults["trials"], _TRIALS_BESIDE_PAIRS)
+        return defaults | {"attacks": attacks}
 
     def problems(self, scenario: Scenario) -> Iterator[Problem]:
         if scenario.audit.rounds == "uniform" and not scenario.sampled:

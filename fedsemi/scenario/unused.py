@@ -31,6 +31,7 @@ def idle_keys(scenario: Scenario) -> set[str]:
         **{_options(scenario, table): bool(plugins(scenario, table)) for table in PLUGIN_TABLES},
         ("training.sampling",): not own_code,
         ("privacy.covers",): own_code,
+        ("audit.pairs", "audit.observer"): "aimed" in scenario.audit.attacks,
         ("audit.canaries",): game.budget == "canaries",
         _keys(scenario, "mean"): False,
         tuple(set(_keys(scenario, "data", "model", "training")) - _READ_FOR_APPS): not scenario.flower.app,

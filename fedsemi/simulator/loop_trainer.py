@@ -1,8 +1,9 @@
 """One client at a time through autograd, for any module. Under DP-SGD it trains with Opacus."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
 from fedsemi.core.usercode import users_code
 from fedsemi.core.workspace import SECONDS_PER_VALUE
+from fedsemi.models.cnn import Cnn, quick_forward
 from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
@@ -51,19 +53,17 @@ class LoopTrainer:
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         with self._running(features.device, None):
             # One copy serves all rows: copying a module costs more than running it on a canary.
-            module = self.model.instance(parameters[0]).eval()
-            trained, results = trained_parameters(module), []
+            (forward, trained), results = self._own_copy(parameters[0], training=False), []
             for row in parameters:
                 torch._foreach_copy_(trained, list(self.model.named(row).values()))
-                results.append(module(features.clone() if self.model.code else features).clone())
+                results.append(forward(features.clone() if self.model.code else features).clone())
         return torch.stack(results)
 
     def _plain_steps(self, parameters: Tensor, batches: Iterable[Batch], rate: float) -> list[Tensor]:
-        module = self.model.instance(parameters).train()
-        trained = trained_parameters(module)
+        forward, trained = self._own_copy(parameters, training=True)
         for batch in batches:
             # A lone client's shuffled batches have no padding.
-            loss = self._mean_loss(module(batch.features[0]), batch.labels[0])
+            loss = self._mean_loss(forward(batch.features[0]), batch.labels[0])
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
@@ -96,6 +96,14 @@ class LoopTrainer:
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
             optimiser.step()
         return trained
+
+    def _own_copy(self, parameters: Tensor, training: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+        """The model in its fastest form, and the trained tensors that it computes with."""
+        if isinstance(self.model.module, Cnn):
+            tensors = [part.detach().clone().requires_grad_() for part in self.model.named(parameters).values()]
+            return partial(quick_forward, tensors), tensors
+        module = self.model.instance(parameters).train(training)
+        return module, trained_parameters(module)
 
     def _mean_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         loss = self.model.loss

@@ -59,7 +59,7 @@ class SimulatorRun(TrainingRun):
         self.threadsafe, self.from_start = not system.model.stochastic, plan.from_start
         mocks = self._mocks(split.reference, reference_size(plan.reference_size, system.model.size), "reference")
         classes = len(split.classes) if split.classes else None
-        self.auditor = SimulatorAuditor(
+        self.auditor: SimulatorAuditor = SimulatorAuditor(
             self.unit, state_after, mocks, classes, plan.release_every, threads, plan.revisits
         )
 

@@ -17,6 +17,7 @@ from fedsemi.simulator.checkpoints import Checkpoints
 from fedsemi.simulator.claims import round_claim, run_claim
 from fedsemi.simulator.evaluation import starting_parameters
 from fedsemi.simulator.inputs import Inputs
+from fedsemi.simulator.observers import ObservedRun
 from fedsemi.simulator.run import AuditPlan, SimulatorRun
 from fedsemi.simulator.settings import Server
 from fedsemi.simulator.system import State, System
@@ -81,7 +82,7 @@ class Simulator:
             self._train(federation, saved, workspace)
         workspace.trained[self.training_key] = workspace.folder
         threads = 1 if federation.system.model.stochastic else workspace.threads
-        return SimulatorRun(federation, self.inputs.split, saved.state_after, self.plan, threads)
+        return ObservedRun(federation, self.inputs.split, saved.state_after, self.plan, threads)
 
     def _train(self, federation: Federation, saved: Checkpoints, workspace: Workspace) -> None:
         rounds = self.mechanism.training.rounds

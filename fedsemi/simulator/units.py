@@ -72,7 +72,7 @@ class ClientLevel:
         self, canary: Contribution, replaces: bool, clients: Shards, reference: Rows, models: dict[int, Tensor]
     ) -> AuditingClient:
         """`models` are those from which it trains, by round, where trials have none of their own."""
-        made = {round_: unclipped_update(canary, self.training, model) for round_, model in models.items()}
+        made = {at: unclipped_update(canary, self.training, model) for at, model in models.items() if canary.data}
         hosts = clients.rows.new_tensor(self.hosts)
         return CanaryClient(canary, replaces, self.system.sampler, hosts, self.training, self.rows_of(canary), made)
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+from fedsemi.core.claims import Curve
 from fedsemi.stats import Floats
 from fedsemi.stats.cosine import null_score
-from fedsemi.stats.curves import Curve
 from fedsemi.stats.strata import Strata
 
 Counts = NDArray[np.intp]

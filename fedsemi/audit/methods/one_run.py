@@ -36,6 +36,7 @@ class OneRun:
     count: int
     insertion: Insertion
     rows = 1
+    tests_run = False
 
     @property
     def work(self) -> dict[str, Any]:

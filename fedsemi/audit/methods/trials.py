@@ -66,6 +66,7 @@ class IndependentTrials:
     delta: float
     seed: int
     stop_early: bool
+    tests_run = False
 
     @property
     def rows(self) -> int:

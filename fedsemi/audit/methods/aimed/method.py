@@ -1,0 +1,134 @@
+"""The aimed method: it plans, runs the pairs, and gives a row for each round and a bound on the whole run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsemi.audit.methods.aimed.pairs import AimedPairs, pair_seconds
+from fedsemi.audit.methods.aimed.plan import MOST_DEFAULT_PAIRS, Plan, Planner, Target
+from fedsemi.audit.methods.aimed.statistics import Composed, OneStep, in_a_round
+from fedsemi.audit.methods.insertions import Insertions
+from fedsemi.core.claims import Sees
+from fedsemi.core.insertion import round_name
+from fedsemi.core.method import Evidence, MayStop
+from fedsemi.core.records import Claim
+from fedsemi.core.subject import TrainingRun
+from fedsemi.core.workspace import Arrays, Job, Workspace, block_size_for
+from fedsemi.stats.certified import Pairs
+from fedsemi.stats.composition import Steps, composed_by_step
+
+NAME = "aimed"
+# Enough for a smooth line, and each costs a run of the accountant.
+_PLOTTED_PREFIXES = 6
+_UNREPLAYABLE = (
+    "The noise does not follow a replay's seed, so the aimed bound is valid but weak, and only the rounds that were "
+    "themselves certified are composed."
+)
+
+
+@dataclass(frozen=True)
+class Aimed:
+    claim: Claim
+    run_epsilon: float | None
+    """What is claimed for the whole run."""
+    insertions: Insertions
+    observer: Sees
+    pairs: int | None
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.claim.covers == "run" else len(self.insertions)
+
+    @property
+    def tests_run(self) -> bool:
+        return self.claim.covers == "round" and self.run_epsilon is not None
+
+    @property
+    def work(self) -> dict[str, Any]:
+        return {"pairs": self.pairs or f"up to {MOST_DEFAULT_PAIRS:,}", "observer": self.observer}
+
+    def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[list[Evidence]]:
+        plan = Plan.model_validate(workspace.chosen_once(NAME, lambda: self._plan(run, workspace)))
+        counted: dict[tuple[int, bool], Pairs] = {}
+
+        def pairs_at(target: Target, later: int = 0) -> Pairs:
+            if (key := (target.round, target.returning)) not in counted:
+                counted[key] = self._pairs(target, plan, run, workspace, later)
+            return counted[key]
+
+        for place, target in enumerate(plan.rows, 1):
+            yield [self._round(target.round, pairs_at(target, len(plan.rows) - place), plan)]
+        if plan.groups:
+            way = in_a_round(plan.participation)
+            yield [self._run([Steps([pairs_at(one.target)], len(one.rounds), way) for one in plan.groups], plan, run)]
+
+    def _plan(self, run: TrainingRun, workspace: Workspace) -> dict[str, Any]:
+        by_round = self.claim.covers == "round"
+        rounds = [one.rounds[0] for one in self.insertions.chosen(run, workspace)] if by_round else []
+        planner = Planner(run, workspace, self.observer, self.claim.delta, self.pairs)
+        with torch.no_grad():
+            plan = planner.plan(rounds, self.tests_run or not by_round, by_round and self.insertions.planned is None)
+        return plan.model_dump(mode="json")
+
+    def _pairs(self, target: Target, plan: Plan, run: TrainingRun, workspace: Workspace, later: int) -> Pairs:
+        count = max(round(target.share * (self.pairs or plan.default_pairs)), 1)
+        step = run.step(target.round, self.observer, target.returning)
+        experiment, purpose = AimedPairs(step, target.aim, target.strata), "returning" if target.returning else "pairs"
+        job = Job(
+            round_name(target.round), purpose, lambda: experiment, block_size_for(pair_seconds(step)), run.threadsafe
+        )
+        scores = workspace.complete(job, count, f"{count:,} aimed pairs in round {target.round}", later * count)
+        return Pairs(target.strata, scores["absent"], scores["present"], experiment.dimensions)
+
+    def _round(self, round_: int, pairs: Pairs, plan: Plan) -> Evidence:
+        taking_part, way = plan.participation, in_a_round(plan.participation, certain=True)
+        composed = Composed([Steps([pairs], 1, way)], self.claim.epsilon, self.claim.delta)
+
+        def curve(level: float) -> Arrays:
+            # As in a composition, a measured rate gets a tenth of the level.
+            share = 0.1 if way.rates else 0.0
+            certified = way.apply(pairs.curve((1 - share) * level), share * level)
+            return {f"{NAME}.fpr": certified.fpr, f"{NAME}.tpr": certified.tpr}
+
+        return Evidence(
+            NAME,
+            round_,
+            OneStep(pairs) if taking_part.in_one_step else composed,
+            {f"{NAME}.pairs": np.column_stack([pairs.absent, pairs.present])},
+            self.observer,
+            figures={"composed_steps": None if taking_part.in_one_step else taking_part.steps},
+            plotted=curve,
+            notes=[] if plan.replayable else [_UNREPLAYABLE],
+        )
+
+    def _run(self, groups: list[Steps], plan: Plan, run: TrainingRun) -> Evidence:
+        delta, last = self.claim.delta, run.auditor.rounds
+        steps = plan.participation.steps * sum(group.count for group in groups)
+
+        def by_round(level: float) -> Arrays:
+            order = np.full(last, -1)
+            for number, group in enumerate(plan.groups):
+                order[np.array(group.rounds) - 1] = number
+            rounds, certified = np.array(composed_by_step(groups, delta, level, order.tolist(), _PLOTTED_PREFIXES)).T
+            claimed = [self.run_epsilon if end == last else run.claimed_epsilon(int(end)) for end in rounds]
+            return {
+                f"{NAME}.rounds": rounds.astype(int),
+                f"{NAME}.certified": certified,
+                f"{NAME}.claimed": np.array(claimed, dtype=float),
+            }
+
+        return Evidence(
+            NAME,
+            None,
+            Composed(groups, self.run_epsilon if self.tests_run else self.claim.epsilon, delta),
+            {},
+            self.observer,
+            figures={"composed_steps": steps},
+            training={"composed_steps": steps},
+            plotted=by_round,
+            notes=[] if plan.replayable else [_UNREPLAYABLE],
+            bounds_run=True,
+        )

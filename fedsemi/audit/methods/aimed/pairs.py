@@ -1,0 +1,79 @@
+"""A pair: one replay without the canary, and one with the same seed and a canary aimed at the first one's release."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from fedsemi.audit.methods.aimed.aim import Aim
+from fedsemi.core.rng import Rng
+from fedsemi.core.subject import Step
+from fedsemi.core.workspace import SECONDS_PER_VALUE
+from fedsemi.stats.cosine import cosine_at, null_score
+from fedsemi.stats.strata import Strata
+
+# In fewer dimensions the cosines that matter come close enough to 1 for single precision to blur them.
+_FEW_DIMENSIONS = 1_000
+
+
+@dataclass(frozen=True)
+class AimedPairs:
+    step: Step
+    aim: Aim
+    strata: Strata
+    on_absent: Callable[[Tensor], None] | None = None
+    """Calibration's look at the releases without the canary."""
+
+    @property
+    def dimensions(self) -> int:
+        return self.aim.dimensions(sum(self.step.sizes))
+
+    def batch_size(self, device_type: str) -> int:
+        return self.step.batch_size(device_type)
+
+    def run(self, first: int, count: int, rng: Rng) -> dict[str, Tensor]:
+        size, replay, coordinates = self.dimensions, rng.child("replay"), self.aim.coordinates(rng.device)
+        views = self.step.views(None, count, replay)
+        if self.on_absent:
+            self.on_absent(views)
+        absent = self.strata.draw(first, rng.child("tail").uniform(count).cpu().numpy())
+        cosines = torch.as_tensor(cosine_at(absent, size), device=rng.device)
+        canaries = _at_cosines(self._axes(views, coordinates), cosines, rng.child("direction"))
+        del views
+        sent = canaries.float()
+        if coordinates is not None:
+            sent = sent.new_zeros(count, sum(self.step.sizes)).index_copy_(1, coordinates, sent)
+        axes = self._axes(self.step.views(sent, count, replay), coordinates)
+        present = null_score(vecdot(canaries, axes).double().cpu().numpy(), size)
+        return {"absent": torch.as_tensor(absent), "present": torch.as_tensor(present)}
+
+    def _axes(self, views: Tensor, coordinates: Tensor | None) -> Tensor:
+        """Unit vectors. A view that is zero or not finite has no cosine, so a fixed vector takes its place."""
+        views = self.aim.weighted(views if coordinates is None else views[:, coordinates])
+        if views.shape[1] < _FEW_DIMENSIONS:
+            views = views.double()
+        low, high = views.aminmax(dim=1, keepdim=True)
+        largest = torch.maximum(-low, high)
+        # Scaled first, so that no square overflows or underflows.
+        axes = views / largest
+        axes[~(largest.isfinite() & (largest > 0))[:, 0]] = 1
+        return axes.div_(_lengths(axes)).to(axes.dtype if views.shape[1] < _FEW_DIMENSIONS else torch.float32)
+
+
+def pair_seconds(step: Step) -> float:
+    return 2 * step.seconds + SECONDS_PER_VALUE * sum(step.sizes)
+
+
+def _at_cosines(axes: Tensor, cosines: Tensor, rng: Rng) -> Tensor:
+    """For each axis, a uniform draw among the unit vectors at that cosine with it."""
+    sideways = rng.normal(*axes.shape).to(axes.dtype)
+    sideways.addcmul_(axes, vecdot(sideways, axes)[:, None], value=-1)
+    sines = ((1 - cosines) * (1 + cosines)).sqrt()[:, None]
+    return sideways.mul_((sines / _lengths(sideways)).to(axes.dtype)).addcmul_(axes, cosines[:, None].to(axes.dtype))
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    """`vector_norm` adds in one long chain, which drifts over millions of values."""
+    return vecdot(vectors, vectors).sqrt_()[:, None]
