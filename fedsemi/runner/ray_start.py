@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from unittest.mock import patch
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
 
-from fedsemi.errors import InputError
+from fedsemi.errors import AuditError, InputError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _EXIT_WAIT_S = 5
@@ -48,12 +50,15 @@ def quiet_environment(home: str) -> Iterator[None]:
         "HOME": home,
         # A cluster that `ray.init` did not start would still report that its reports are off.
         "RAY_USAGE_STATS_REPORT_URL": "",
+        # Ray would write a token of its own, announce it on the terminal, and offer it again to the next cluster.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "FEDSEMI_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
     }
     # Ray reads that last variable as it is imported, which the caller may have done already.
     with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        AuthenticationTokenLoader.instance().reset_cache()
         yield
 
 
@@ -69,13 +74,18 @@ def _local_ray(cpus: int) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="fedsemi-ray-") as home:
         try:
             with quiet_environment(home), _in_this_environment():
-                ray.init(
-                    "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
-                )
+                _start(cpus)
             started = [child for child in psutil.Process().children() if child not in others]
             yield
         finally:
             _stop(started)
+
+
+def _start(cpus: int) -> None:
+    try:
+        ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray raises a bare Exception where a busy machine keeps it waiting for 30 s.
+        raise AuditError(f"Ray did not start: {error} Repeat the command, or set compute.workers = 0.") from error
 
 
 def _stop(started: list[psutil.Process]) -> None:
@@ -85,6 +95,8 @@ def _stop(started: list[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             family += process.children(recursive=True)
     ray.shutdown()
+    # So that the caller's next Ray looks for the caller's token.
+    AuthenticationTokenLoader.instance().reset_cache()
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()

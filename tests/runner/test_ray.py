@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -22,7 +23,7 @@ from small import SMALL
 
 import fedsemi
 from fedsemi.runner import blocks, ray_pool, workers
-from fedsemi.runner.ray_start import quiet_environment
+from fedsemi.runner.ray_start import quiet_environment, ray_session
 
 # Large enough for the bank and the data to go through the object store.
 SETTINGS = {"model.kind": "mlp", "audit.trials": 5000, "audit.rounds": [1, 4], "canary.kind": "natural"}
@@ -81,7 +82,8 @@ def test_two_actors_give_the_same_scores_stay_on_loopback_and_leave_nothing(audi
     # Nothing of the caller's environment may do fedsemi's work for it.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "FLWR_"))}
     environment |= {"HOME": str(tmp_path), "FEDSEMI_TEST_MARK": str(tmp_path)}
-    subprocess.run(words, cwd=tmp_path, env=environment, check=True, capture_output=True, timeout=240)
+    done = subprocess.run(words, cwd=tmp_path, env=environment, check=True, capture_output=True, timeout=240)
+    assert b"token" not in done.stderr and not (tmp_path / ".ray").exists()
 
     result = fedsemi.load(tmp_path / "out")
     assert len(actors_in(result)) == 2
@@ -112,6 +114,18 @@ def test_auto_starts_ray_only_where_it_pays(audit, monkeypatch):
     helped = audit(settings)
     assert len(actors_in(helped)) == 1 and not ray.is_initialized()
     np.testing.assert_array_equal(all_scores(helped), all_scores(alone))
+
+
+def test_ray_starts_twice_in_one_process():
+    for _ in range(2):
+        with ray_session(None, cpus=1):
+            assert ray.get(ray.put(7)) == 7
+
+
+def test_a_ray_that_does_not_start_is_explained(audit, monkeypatch):
+    monkeypatch.setattr(ray, "init", Mock(side_effect=Exception("The current node timed out during startup.")))
+    with pytest.raises(fedsemi.AuditError, match=r"timed out.*compute\.workers = 0"):
+        audit({"compute.workers": 1})
 
 
 class TestOnACluster:
