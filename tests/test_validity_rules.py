@@ -112,6 +112,7 @@ class TestNoDrawServesTwoTrials:
         result = audit(QUIET | settings | {"training.learning_rate": 1e-2, "audit.reference_size": 300})
         assert result.verdict == "not-refuted" and result.claim.epsilon == pytest.approx(4.377, abs=1e-3)
         assert all(len(np.unique(scores)) > 0.99 * len(scores) for scores in result.scores())
+        assert abs(np.corrcoef(*result.scores())[0, 1]) < 5 / math.sqrt(2000)
         # That of N(0, 1) against N(1, 1): noise that was partly frozen would hide less.
         assert result.rows[0].auc == pytest.approx(special.ndtr(0.5**0.5), abs=0.025)
 
