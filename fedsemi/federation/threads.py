@@ -8,14 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 
 from fedsemi.federation.kernels import kernels_restored, use_repeatable_kernels
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 # Past this many, threads mostly wait for the interpreter's lock.
 MOST_THREADS = 4
@@ -40,7 +36,9 @@ def one_thread_per_task() -> Iterator[int]:
             torch.set_num_threads(cores)
 
 
-def in_threads(task: Callable[[Item], Outcome], items: Iterable[Item], threads: int) -> Iterator[Outcome]:
+def in_threads[Item, Outcome](
+    task: Callable[[Item], Outcome], items: Iterable[Item], threads: int
+) -> Iterator[Outcome]:
     """Like `map`. Few tasks are ever queued, so an interruption takes effect soon."""
     if threads <= 1:
         yield from map(task, items)
