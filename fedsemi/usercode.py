@@ -5,13 +5,14 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from operator import attrgetter
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from fedsemi.errors import AuditError, InputError
@@ -20,64 +21,57 @@ _RESERVED = sys.stdlib_module_names | {"fedsemi", "__main__"}
 _PLUMBING = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen ")
 
 
-class _SourceOnly(SourceFileLoader):
-    """Never uses bytecode, which misses an edit of equal length within one second."""
+class _Imports:
+    """The folder that leads `sys.path`, and what has been imported from it since it was put there."""
 
-    source = b""
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder, self.began, self.earlier = folder, time.time(), set(sys.modules)
+        self.sources: dict[Path, bytes] = {}
 
-    def get_code(self, fullname: str) -> CodeType:
-        self.source = self.get_data(self.path)
-        return self.source_to_code(self.source, self.path)
+    def packages(self) -> set[str]:
+        new = sys.modules.keys() - self.earlier
+        return {name for name in new if "." not in name and self.folder in _homes(sys.modules[name])} - _RESERVED
 
-    @property
-    def edited(self) -> bool:
-        return not Path(self.path).is_file() or self.get_data(self.path) != self.source
-
-
-class _FolderFinder:
-    """Serves imports from the current scenario's folder, those inside the user's functions included."""
-
-    def __init__(self) -> None:
-        self.folder = Path()
-        self.served: set[str] = set()
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if path is None:
-            spec = _local_spec(name, self.folder)
-        else:
-            spec = PathFinder.find_spec(name, path) if name.partition(".")[0] in self.served else None
-        if spec is not None:
-            self.served.add(name)
-            if isinstance(spec.loader, SourceFileLoader):
-                spec.loader = _SourceOnly(name, spec.loader.path)
-        return spec
-
-    def turn_to(self, folder: Path, module: str) -> None:
-        loaders = [getattr(loaded, "__loader__", None) for loaded in user_modules()]
-        if folder != self.folder or any(isinstance(one, _SourceOnly) and one.edited for one in loaders):
-            _forget(self.served)
-            self.folder, self.served = folder, set()
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        importlib.invalidate_caches()
-        # The caller may have imported a module of the same name, or an older state of this one.
-        packages = {name.partition(".")[0] for name in _sources(module, folder)}
-        _forget({name for name in packages - self.served if not _is_library(name)})
+    def is_edited(self, path: Path) -> bool:
+        if not path.is_file():
+            return True
+        # No source is held of a module whose name was computed.
+        return path.read_bytes() != self.sources[path] if path in self.sources else path.stat().st_mtime > self.began
 
 
-_FINDER = _FolderFinder()
+_imports = _Imports()
+
+
+def import_from(folder: Path, packages: Iterable[str] = ()) -> None:
+    """From now on, look in `folder` first. The last folder's modules are forgotten, and so are `packages`."""
+    global _imports
+    _forget(_imports.packages().union(name for name in packages if not _is_library(name)))
+    # A script such as statistics.py must not stand in for the standard module when a library asks for that.
+    for name in sys.stdlib_module_names:
+        with suppress(ImportError):
+            if _source_file(name, folder):
+                importlib.import_module(name)
+    sys.path[:] = [str(folder), *_other_paths()]
+    importlib.invalidate_caches()
+    _imports = _Imports(folder)
 
 
 def load_object(spec: str, base: Path, key: str) -> Any:
-    """The object that `spec` names, looked up from `base` and then among installed packages."""
+    """The object that `spec` names, looked up from `base` and then among installed packages.
+
+    It is the same object at each call, until a source file is edited or another folder is used.
+    """
     if problem := spec_problem(spec, base):
         raise InputError(f"{key}: {problem}")
     module_name, _, name = spec.partition(":")
-    _FINDER.turn_to(base.resolve(), module_name)
+    _prepare(module_name, base.resolve())
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {module_name} failed:\n{users_traceback(error)}") from error
+    finally:
+        sys.dont_write_bytecode = before
     try:
         return attrgetter(name)(module)
     except AttributeError:
@@ -99,15 +93,13 @@ def spec_problem(spec: str, base: Path) -> str | None:
     if not is_spec(spec):
         return f'{spec!r} is not of the form module:name. For `make` in my_code.py, write "my_code:make".'
     module = spec.partition(":")[0]
-    package = module.partition(".")[0]
+    package = _top(module)
     if (base / f"{package}.py").is_file() and _is_library(package):
         return f"{base / package}.py has the name of a library that is in use. Rename the file."
-    local = _local_spec(package, base)
-    if local and (module == package or _source_file(module, base) or _as_path(module, base).is_dir()):
+    if package not in _RESERVED and (_source_file(module, base) or _as_path(module, base).is_dir()):
         return None
-    if not local and package not in _FINDER.served and (package in sys.modules or _installed_spec(package)):
-        return None
-    if not local and PathFinder.find_spec(package):
+    elsewhere = (package in sys.modules and package not in _imports.packages()) or _installed_spec(package)
+    if elsewhere and not _source_file(package, base):
         return None
     if module.endswith(".py"):
         return f'name the module without .py: "{spec.replace(".py:", ":")}".'
@@ -117,7 +109,7 @@ def spec_problem(spec: str, base: Path) -> str | None:
 def source_fingerprint(spec: str, base: Path) -> str:
     """A hash of the module's source and of the local modules that it imports."""
     module, _, name = spec.partition(":")
-    package = module.partition(".")[0]
+    package = _top(module)
     if module == "__main__":
         # A notebook has no file, so the object stands for its source.
         import cloudpickle
@@ -141,14 +133,20 @@ def source_files(spec: str, base: Path) -> list[Path]:
     return [path for name in _sources(spec.partition(":")[0], base) if (path := _source_file(name, base))]
 
 
-def user_folder() -> Path:
-    """The folder from which the user's modules are being served."""
-    return _FINDER.folder
-
-
 def user_modules() -> list[ModuleType]:
     """The modules loaded from the current scenario's folder, which other processes cannot import."""
-    return [sys.modules[name] for name in sorted(_FINDER.served) if name in sys.modules]
+    packages = _imports.packages()
+    return [sys.modules[name] for name in sorted(sys.modules.keys() - _imports.earlier) if _top(name) in packages]
+
+
+def user_sources() -> tuple[Path, dict[Path, bytes]]:
+    """The current folder, and by relative path all its modules and loaded packages: any may be imported later."""
+    folder, packages = _imports.folder, _imports.packages()
+    if folder is None or not packages:
+        return Path(), {}
+    paths = [*folder.glob("*.py"), *(path for name in packages for path in (folder / name).rglob("*.py"))]
+    sources = {path: path.read_bytes() for path in paths if path.is_file()} | _imports.sources
+    return folder, {path.relative_to(folder): source for path, source in sources.items()}
 
 
 @contextmanager
@@ -168,25 +166,40 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def _local_spec(package: str, folder: Path) -> ModuleSpec | None:
-    if package in _RESERVED:
-        return None
-    if not (_source_file(package, folder) or (folder / package).is_dir()):
-        return None
-    sys.path_importer_cache.pop(str(folder), None)
-    spec = PathFinder.find_spec(package, [str(folder)])
-    if spec is None or spec.has_location:
-        return spec
-    # As in Python itself, a folder without __init__.py yields to an installed package.
-    installed = _installed_spec(package)
-    if installed and installed.has_location:
-        return None
-    spec.submodule_search_locations = [str(folder / package)]
-    return spec
+def _prepare(module: str, folder: Path) -> None:
+    """See to it that importing `module` gives what is in `folder` now."""
+    loaded = {Path(file) for one in user_modules() if (file := getattr(one, "__file__", None))}
+    edited = list(filter(_imports.is_edited, loaded.union(_imports.sources)))
+    for path in edited:
+        # An import inside a function leaves bytecode, which misses an edit of equal length within one second.
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(str(path))).unlink()
+    if edited or folder != _imports.folder:
+        import_from(folder)
+    sys.path[:] = [str(folder), *_other_paths()]
+    if module not in sys.modules or _source_file(module, folder) not in _imports.sources:
+        sources = _sources(module, folder)
+        _imports.sources |= {own: source for name, source in sources.items() if (own := _source_file(name, folder))}
+        # The caller may have imported a module of the same name, or an older state of this one.
+        _forget({name for name in map(_top, sources) if not _is_library(name)} - _imports.packages())
+        importlib.invalidate_caches()
+
+
+def _other_paths() -> list[str]:
+    paths = list(sys.path)
+    with suppress(ValueError):
+        paths.remove(str(_imports.folder))
+    return paths
+
+
+def _homes(module: ModuleType) -> list[Path]:
+    """The entries of `sys.path` that a top-level module comes from. A namespace package can have several."""
+    spec = getattr(module, "__spec__", None)
+    return [Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""]] if spec else []
 
 
 def _installed_spec(package: str) -> ModuleSpec | None:
-    specs = (finder.find_spec(package, None) for finder in sys.meta_path if finder is not _FINDER)
+    specs = (finder.find_spec(package, _other_paths() if finder is PathFinder else None) for finder in sys.meta_path)
     return next(filter(None, specs), None)
 
 
@@ -195,15 +208,20 @@ def _in_site_packages(path: Path) -> bool:
 
 
 def _is_library(package: str) -> bool:
-    if package in _FINDER.served:
+    if package in _imports.packages():
         return False
     file = getattr(sys.modules.get(package), "__file__", None)
     return package in _RESERVED or _in_site_packages(Path(file or ""))
 
 
 def _forget(packages: set[str]) -> None:
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+    for name in [name for name in sys.modules if _top(name) in packages]:
         del sys.modules[name]
+        _imports.earlier.discard(name)
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _as_path(module: str, folder: Path) -> Path:
@@ -221,18 +239,18 @@ def _sources(module: str, folder: Path, follow: bool = True) -> dict[str, bytes]
     pending = [module]
     while pending:
         name = pending.pop()
-        if not name or name in found or name.partition(".")[0] in _RESERVED:
+        if not name or name in found or _top(name) in _RESERVED:
             continue
         parent = name.rpartition(".")[0]
         pending.append(parent)
         if path := _source_file(name, folder):
             found[name] = path.read_bytes()
             if follow:
-                pending += _imports(found[name], name if path.name == "__init__.py" else parent)
+                pending += _imported(found[name], name if path.name == "__init__.py" else parent)
     return found
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+def _imported(source: bytes, package: str) -> Iterator[str]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import ray
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedsemi.usercode import user_folder, user_modules
+from fedsemi.usercode import import_from, user_sources
 
 # A tensor this large goes into the object store by itself: once for all experiments, and once for each node.
 _SHARED_BYTES = 2**20
@@ -26,7 +25,7 @@ class Parcel:
     tensors: list[Any]
     """Arrays, or references to them in the object store."""
     folder: Path
-    code: dict[str, bytes]
+    code: dict[Path, bytes]
     """The user's source files, by their paths within `folder`."""
 
 
@@ -46,7 +45,7 @@ class Packer:
         buffer = io.BytesIO()
         Pickler(buffer).dump(experiment)
         packed = [self._packed(tensor) for _, tensor in tensors.values()]
-        return Parcel(buffer.getvalue(), packed, user_folder(), _user_code())
+        return Parcel(buffer.getvalue(), packed, *user_sources())
 
     def _packed(self, tensor: torch.Tensor) -> Any:
         # NumPy has no bfloat16.
@@ -63,11 +62,12 @@ class Unpacker:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._fetched: dict[Any, torch.Tensor] = {}
-        self._code: dict[str, bytes] = {}
+        self._installed: tuple[Path, dict[Path, bytes]] = Path(), {}
         self._scratch = tempfile.TemporaryDirectory(prefix="fedsemi-code-")
 
     def unpack(self, parcel: Parcel) -> Any:
-        self._install(parcel)
+        if parcel.code and (parcel.folder, parcel.code) != self._installed:
+            self._install(parcel.folder, parcel.code)
         wanted = [item for item in parcel.tensors if isinstance(item, ray.ObjectRef)]
         self._fetched = {reference: self._fetched[reference] for reference in wanted if reference in self._fetched}
         with warnings.catch_warnings():
@@ -84,30 +84,16 @@ class Unpacker:
 
         return Unpickler(io.BytesIO(parcel.pickled)).load()
 
-    def _install(self, parcel: Parcel) -> None:
-        if not parcel.code or parcel.code == self._code:
-            return
-        self._code, folder = parcel.code, parcel.folder
+    def _install(self, folder: Path, code: dict[Path, bytes]) -> None:
+        """Not by `runtime_env`, which takes local files only as Ray starts, and so neither a caller's Ray nor an edit.
+
+        Nor by pickling modules by value, which misses the imports inside their functions.
+        """
+        self._installed = folder, code
         # The folder itself is better where it can be seen: the code may read data files beside it.
-        if not all(
-            (folder / name).is_file() and (folder / name).read_bytes() == source for name, source in parcel.code.items()
-        ):
+        if not all((folder / name).is_file() and (folder / name).read_bytes() == code[name] for name in code):
             folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
-            for name, source in parcel.code.items():
+            for name, source in code.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(source)
-        packages = {Path(name).parts[0].removesuffix(".py") for name in parcel.code}
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in packages and not str(getattr(module, "__file__", "")).startswith(sys.prefix):
-                del sys.modules[name]
-        sys.path.insert(0, str(folder))
-
-
-def _user_code() -> dict[str, bytes]:
-    """The packages that the user's code has loaded, whole, and the modules beside them, which it may load later."""
-    if not (modules := user_modules()):
-        return {}
-    folder = user_folder()
-    packages = {folder / module.__name__ for module in modules if "." not in module.__name__}
-    paths = [*folder.glob("*.py"), *(path for package in packages for path in package.rglob("*.py"))]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
+        import_from(folder, {name.parts[0].removesuffix(".py") for name in code})

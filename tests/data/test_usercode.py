@@ -1,3 +1,5 @@
+import importlib
+import os
 import sys
 
 import pytest
@@ -39,6 +41,34 @@ def test_an_unchanged_module_runs_once(tmp_path):
     net = load_object("mine:Net", tmp_path, "key")
     assert load_object("mine:Net", tmp_path, "key") is net
     assert [module.__name__ for module in user_modules()] == ["mine"]
+
+
+@pytest.mark.parametrize("getter", ["import helper", "helper = __import__('hel' + 'per')"])
+def test_an_edit_to_a_module_that_a_function_imports_is_read(tmp_path, getter):
+    write(tmp_path, mine=f"def value():\n    {getter}\n    return helper.VALUE", helper="VALUE = 1")
+    value = load_object("mine:value", tmp_path, "key")
+    assert value() == 1 and load_object("mine:value", tmp_path, "key") is value
+    # Python's bytecode knows only the length and the second of an edit.
+    second = int((tmp_path / "helper.py").stat().st_mtime)
+    write(tmp_path, helper="VALUE = 2")
+    os.utime(tmp_path / "helper.py", (second + 0.999999,) * 2 if getter == "import helper" else (second + 5,) * 2)
+    assert load_object("mine:value", tmp_path, "key")() == 2
+
+
+def test_the_folder_comes_before_the_callers_modules_and_claims_no_others(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(write(tmp_path / "callers", twin="VALUE = 1"))
+    monkeypatch.syspath_prepend(write(tmp_path / "scenario", twin="VALUE = 2", bystander=""))
+    monkeypatch.syspath_prepend(tmp_path / "callers")
+    assert importlib.import_module("twin").VALUE == 1 and importlib.import_module("bystander")
+    assert load_object("twin:VALUE", tmp_path / "scenario", "key") == 2
+    assert [module.__name__ for module in user_modules()] == ["twin"]
+    del sys.modules["bystander"]
+
+
+def test_a_script_does_not_hide_the_standard_module_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    write(tmp_path, mine="from colorsys import rgb_to_hsv", colorsys="1 / 0")
+    assert load_object("mine:rgb_to_hsv", tmp_path, "key")(0, 0, 0) == (0, 0, 0)
 
 
 def test_installed_modules_are_found_beside_a_data_folder_of_their_name(tmp_path):
