@@ -3,14 +3,17 @@
 import logging
 import math
 import os
-from collections import Counter, deque
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.util import ActorPool
+from rich.text import Text
 
 from fedsemi.audit.games.base import Experiment
 from fedsemi.errors import AuditError, InputError
@@ -21,8 +24,8 @@ from fedsemi.runner.ray_start import ray_session
 from fedsemi.runner.shipping import Packer, Unpacker
 from fedsemi.scenario.schema import Compute
 
-# A second block waits at each actor, so that none idles while its result travels.
-_QUEUED = 2
+_LOST = (RayActorError, OutOfMemoryError)
+# By then it is the trials that kill the actors, and not chance.
 _MOST_LOSSES = 4
 _PATIENCE_S = 600
 
@@ -30,6 +33,7 @@ _PATIENCE_S = 600
 class TrialWorker:
     def __init__(self, needs_gpu: bool) -> None:
         os.environ["HOME"] = os.environ.get("FEDSEMI_HOME", os.environ.get("HOME", ""))
+        sys.dont_write_bytecode = True  # Not into the user's folder.
         work_on_one_thread()
         self._needs_gpu = needs_gpu
         self._device = torch.device("cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu")
@@ -42,12 +46,12 @@ class TrialWorker:
         node = ray.get_runtime_context().get_node_id()[:8]
         return f"process {os.getpid()} on node {node}, device {self._device}, GPU ids {ray.get_gpu_ids()}"
 
-    def run(self, parcel: list[Any], block: Block) -> Arrays:
+    def run(self, parcel: list[Any], block: Block) -> tuple[Block, Arrays]:
         """The parcel's reference comes in a list, so that Ray does not fetch it for every block."""
         if self._held is None or self._held[0] != parcel[0]:
             self._held = None
             self._held = parcel[0], self._unpacker.unpack(ray.get(parcel[0]))
-        return run_block(self._held[1], block, self._device)
+        return block, run_block(self._held[1], block, self._device)
 
 
 class RayPool:
@@ -55,17 +59,15 @@ class RayPool:
         self._progress, self._packer, self._stack = progress, Packer(), ExitStack()
         self._starting: dict[Any, Any] = {}
         self._ready: list[Any] = []
-        self._failed_starts = 0
         try:
             with progress.stage("Joining Ray" if address or ray.is_initialized() else "Starting Ray"):
                 cpus = cores if compute.workers == "auto" else compute.workers
                 self._local = self._stack.enter_context(ray_session(address, cpus))
             self._stack.callback(self._kill_actors)
             count, gpus = placement(compute, ray.cluster_resources())
-            self._actor_class = ray.remote(num_cpus=1, num_gpus=gpus)(TrialWorker)
-            self._needs_gpu = compute.device == "cuda"
-            for _ in range(count):
-                self._add_actor()
+            # Ray restarts a lost actor. Its own retry of a block would wait for that, for ever if the node is gone.
+            worker: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_restarts=-1)(TrialWorker)
+            self._await([worker.remote(compute.device == "cuda") for _ in range(count)])
         except BaseException:
             self.close()
             raise
@@ -73,72 +75,56 @@ class RayPool:
     def wait_until_ready(self, everyone: bool = False) -> None:
         """For all the actors of a local Ray; on a cluster for one, and the others join as they find room."""
         while self._starting and (everyone or self._local or not self._ready):
-            self._admit(self._wait(list(self._starting)))
+            self._admit(_PATIENCE_S)
 
     def run(self, experiment: Experiment, blocks: Sequence[Block]) -> Iterator[tuple[Block, Arrays]]:
-        parcel = ray.put(self._packer.pack(experiment))
-        queue, losses = deque(blocks), Counter[Block]()
-        running: dict[Any, tuple[Any, Block]] = {}
-        while queue or running:
-            load = Counter(actor for actor, _ in running.values())
-            for depth in range(_QUEUED):
-                for actor in self._ready:
-                    # The last blocks go only to idle actors, so that all finish together.
-                    if len(queue) > depth * len(self._ready) and load[actor] <= depth:
-                        block = queue.popleft()
-                        running[actor.run.remote([parcel], block)] = actor, block
-                        load[actor] += 1
-            finished = self._wait([*running, *self._starting], patient=bool(running))
-            if finished in self._starting:
-                self._admit(finished)
-                continue
-            actor, block = running.pop(finished)
+        parcel = [ray.put(self._packer.pack(experiment))]
+        left, losses = dict.fromkeys(blocks), Counter[Block]()
+        while left:
+            while not self._ready:
+                self._admit(_PATIENCE_S)
+            pool = ActorPool(self._ready)
             try:
-                arrays = _outcome(finished)
-            except (RayActorError, OutOfMemoryError) as error:
-                losses[block] += 1
-                if losses[block] >= _MOST_LOSSES:
+                with _errors_as_here():
+                    for block, arrays in pool.map_unordered(lambda actor, one: actor.run.remote(parcel, one), [*left]):
+                        del left[block]
+                        yield block, arrays
+                        for actor in self._admit(0):
+                            pool.push(actor)
+            except _LOST as error:
+                # The pool does not say which block was lost. One that kills its actor soon comes first of those left.
+                losses[first := next(iter(left))] += 1
+                if losses[first] >= _MOST_LOSSES:
                     raise AuditError(
                         f"Ray actors keep dying on the same trials, perhaps out of memory: {error}"
                     ) from None
-                queue.appendleft(block)
-                self._replace(actor)
-            else:
-                yield block, arrays
+                self._progress.say("A Ray actor was lost. Its trials will be run again.", logging.WARNING)
+                self._await(self._ready)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _add_actor(self) -> None:
-        actor: Any = self._actor_class.remote(self._needs_gpu)
-        self._starting[actor.describe.remote()] = actor
+    def _await(self, actors: list[Any]) -> None:
+        """Each gets blocks once it answers, so that none waits at an actor for which Ray has no room."""
+        self._starting |= {actor.describe.options(max_task_retries=-1).remote(): actor for actor in actors}
+        self._ready = []
 
-    def _admit(self, greeting: Any) -> None:
-        actor = self._starting.pop(greeting)
-        try:
-            logger.info("Ray actor ready: %s", _outcome(greeting))
-        except (RayActorError, OutOfMemoryError) as error:
-            self._failed_starts += 1
-            if self._failed_starts >= _MOST_LOSSES and not self._ready:
-                raise AuditError(f"Ray actors cannot start. Is fedsemi installed on every node? {error}") from None
-            self._add_actor()
-        else:
-            self._ready.append(actor)
-
-    def _replace(self, actor: Any) -> None:
-        if actor in self._ready:
-            self._progress.say("A Ray actor was lost. Its trials will be run again.", logging.WARNING)
-            self._ready.remove(actor)
-            ray.kill(actor)
-            self._add_actor()
-
-    def _wait(self, references: list[Any], patient: bool = False) -> Any:
-        finished, _ = ray.wait(references, timeout=None if patient else _PATIENCE_S)
-        if not finished:
-            raise AuditError(
-                f"Ray found no room for an actor in {_PATIENCE_S} s. Free a CPU, or set compute.workers = 0."
-            )
-        return finished[0]
+    def _admit(self, patience_s: float) -> list[Any]:
+        """The actors that have answered since the last call."""
+        if patience_s and not ray.wait([*self._starting], timeout=patience_s)[0]:
+            raise AuditError(f"Ray could start no actor in {patience_s} s. Free a CPU, or set compute.workers = 0.")
+        known = len(self._ready)
+        for answer in ray.wait([*self._starting], num_returns=len(self._starting), timeout=0)[0]:
+            try:
+                with _errors_as_here():
+                    logger.info("Ray actor ready: %s", ray.get(answer))
+                self._ready.append(self._starting.pop(answer))
+            except _LOST as error:
+                ray.kill(self._starting.pop(answer))
+                if not self._ready and not self._starting:
+                    raise AuditError(f"Ray actors cannot start. Is fedsemi installed on every node? {error}") from None
+                logger.warning("A Ray actor cannot start: %s", error)
+        return self._ready[known:]
 
     def _kill_actors(self) -> None:
         for actor in (*self._ready, *self._starting.values()):
@@ -169,15 +155,16 @@ def placement(compute: Compute, resources: dict[str, float]) -> tuple[int, float
     return min(room, cpus) if compute.workers == "auto" else compute.workers, share
 
 
-def _outcome(reference: Any) -> Any:
-    """A task's value, or the error that it raised as it would have been raised here."""
+@contextmanager
+def _errors_as_here() -> Iterator[None]:
+    """An actor's error is raised as it would have been in this process."""
     try:
-        return ray.get(reference)
+        yield
     except RayTaskError as error:
         if isinstance(error.cause, InputError | AuditError):
             raise error.cause from None
-        raise AuditError(f"A Ray actor failed:\n{error.traceback_str}") from None
-    except (RayActorError, OutOfMemoryError):
+        raise AuditError(f"A Ray actor failed:\n{Text.from_ansi(str(error)).plain}") from None
+    except _LOST:
         raise
     except RayError as error:
         raise AuditError(f"Ray failed: {error}\nRepeat the command to resume.") from None

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
@@ -20,8 +20,12 @@ from ray.cluster_utils import Cluster
 from small import SMALL
 
 import fedsemi
+from fedsemi.errors import AuditError
 from fedsemi.runner import blocks, ray_pool, workers
+from fedsemi.runner.progress import Progress
 from fedsemi.runner.ray_start import quiet_environment
+from fedsemi.scenario.schema import Compute
+from fedsemi.usercode import load_object
 
 # Large enough for the bank and the data to go through the object store.
 SETTINGS = {"model.kind": "mlp", "audit.trials": 5000, "audit.rounds": [1, 4], "canary.kind": "natural"}
@@ -36,6 +40,36 @@ class Net(nn.Linear):
 def make():
     return Net(64, 10)
 """
+PLUGIN = """
+import os
+import torch
+
+class Trials:
+    def __init__(self, fault=None):
+        self.fault = fault
+    def batch_size(self, device_type):
+        return 1
+    def run(self, present, trials, rng):
+        from constants import VALUE
+        if self.fault == "error":
+            {}["gone"]
+        if self.fault == "crash":
+            os._exit(1)
+        return {"value": torch.tensor([VALUE])}
+"""
+BLOCKS = [blocks.Block(0, "1", "trials", start, start + 1, 1) for start in range(6)]
+
+
+def plugin(folder, value=1.0, fault=None):
+    (folder / "plugin.py").write_text(PLUGIN)
+    (folder / "constants.py").write_text(f"VALUE = {value}")
+    return load_object("plugin:Trials", folder, "key")(fault)
+
+
+def values_from(pool, experiment):
+    results = list(pool.run(experiment, BLOCKS))
+    assert sorted(block.start for block, _ in results) == [block.start for block in BLOCKS]
+    return {arrays["value.present"].item() for _, arrays in results}
 
 
 def all_scores(result):
@@ -146,6 +180,26 @@ class TestOnACluster:
         np.testing.assert_array_equal(result.scores(), expected.scores())
         assert len(saved) == len(set(saved)) == 6 and "actor was lost" in log.read_text()
         assert not ray.is_initialized()
+
+    def test_plugins_arrive_as_last_edited_and_their_faults_come_back(self, cluster, tmp_path, monkeypatch):
+        monkeypatch.setattr(ray_pool, "_MOST_LOSSES", 2)
+        with closing(ray_pool.RayPool(Compute(workers=1, device="cpu"), cluster.address, 1, Progress(False))) as pool:
+            assert [values_from(pool, plugin(tmp_path, value)) for value in (1.0, 2.0)] == [{1.0}, {2.0}]
+            assert not list(tmp_path.rglob("__pycache__"))
+            with pytest.raises(AuditError, match=r"(?s)plugin.py.*KeyError"):
+                values_from(pool, plugin(tmp_path, fault="error"))
+            with pytest.raises(AuditError, match="keep dying"):
+                values_from(pool, plugin(tmp_path, fault="crash"))
+
+    @pytest.mark.slow
+    def test_an_actor_without_room_holds_up_no_block(self, cluster, tmp_path):
+        node = cluster.add_node(num_cpus=1)
+        with closing(ray_pool.RayPool(Compute(workers=3, device="cpu"), cluster.address, 1, Progress(False))) as pool:
+            pool.wait_until_ready(everyone=True)
+            assert values_from(pool, plugin(tmp_path)) == {1.0}
+            # Between two experiments, so that the actor is idle when it is lost.
+            cluster.remove_node(node)
+            assert values_from(pool, plugin(tmp_path, 2.0)) == {2.0}
 
     def test_a_callers_ray_is_used_and_left_and_a_lost_node_loses_nothing(self, cluster, audit, monkeypatch):
         monkeypatch.setattr("fedsemi.audit.games.base._LARGEST_BLOCK", 256)
