@@ -125,6 +125,18 @@ def nothing(): ...
 def weighted(outputs, labels):
     return F.cross_entropy(outputs, labels, torch.tensor([1.0, 5.0, 0.2]))
 
+def subtracted(outputs, labels):
+    return (outputs - labels).square().mean()
+
+def indexed(outputs, labels):
+    return (outputs[:, 0] - labels).square()
+
+def crossed(outputs, labels):
+    return (outputs.flatten() - labels[:, None]).square().mean()
+
+def five():
+    return nn.Linear(6, 5)
+
 def detached(outputs, labels):
     return torch.tensor(1.0)
 """
@@ -254,10 +266,12 @@ def test_a_late_failure_shows_the_users_line(scenario, tmp_path):
     [
         ("plain", "vectors", "torch.nn:CrossEntropyLoss"),
         ("single", "values", "torch.nn.functional:mse_loss"),
+        ("single", "values", "mine:subtracted"),
+        ("single", "values", "mine:indexed"),
         ("single", "two_classes", "torch.nn:BCEWithLogitsLoss"),
     ],
 )
-def test_torchs_losses_equal_the_defaults(scenario, kind, source, loss):
+def test_own_losses_equal_the_defaults(scenario, kind, source, loss):
     own, default = inputs_of(scenario(kind, source, loss=loss)), inputs_of(scenario(kind, source))
     batch = batch_of(own)
     outputs = own.model.module(batch.features[0]).double()
@@ -272,6 +286,15 @@ def test_a_loss_keeps_its_class_weights_and_needs_a_gradient(scenario, tmp_path)
     assert torch.allclose(step(inputs), expected, atol=1e-6)
     with pytest.raises(InputError, match=r"model\.loss.*no gradient"):
         inputs_of(scenario("plain", loss="mine:detached"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "words"),
+    [("single", "mine:crossed", "broadcast"), ("five", "mine:subtracted", "size"), ("five", "torch.nn:L1Loss", "size")],
+)
+def test_a_loss_that_broadcasts_is_refused(scenario, kind, loss, words):
+    with pytest.raises(InputError, match=rf"(?s)model\.loss.*{words}"):
+        inputs_of(scenario(kind, "values", loss=loss))
 
 
 SAVERS = {
