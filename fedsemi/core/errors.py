@@ -19,7 +19,7 @@ class DivergedError(AuditError):
     def at(cls, where: str) -> "DivergedError":
         return cls(
             f"Training diverged: {where} is no longer finite, so there is no bound to report. "
-            "Lower training.learning_rate or server.learning_rate."
+            "Lower training.learning_rate or server.learning_rate, or the noise: privacy.clip_norm scales it too."
         )
 
 

@@ -74,5 +74,6 @@ def refuse_if_blown_up(first: Quality, last: Quality, noised: bool) -> None:
     if last.has_diverged_from(first, _NOISY_DIVERGED_FACTOR if noised else DIVERGED_FACTOR):
         raise AuditError(
             f"Training diverged: the test loss rose from {first.loss:.3g} to {last.loss:.3g}, and the attack found "
-            "nothing in such models, so there is no bound to report. Lower the learning rates."
+            "nothing in such models, so there is no bound to report. Lower the learning rates, or the noise: "
+            "privacy.clip_norm scales it too."
         )

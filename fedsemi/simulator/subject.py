@@ -20,6 +20,7 @@ from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.observers import ObservedRun
 from fedsemi.simulator.run import AuditPlan, SimulatorRun
 from fedsemi.simulator.settings import Server
+from fedsemi.simulator.stored_noise import refuse_stored_noise
 from fedsemi.simulator.system import State, System
 from fedsemi.simulator.training import Federation
 
@@ -95,5 +96,6 @@ class Simulator:
             if not saved.rounds_saved():
                 saved.save(self.initial_state(federation))
             state = saved.state_after(saved.rounds_saved() - 1)
+            refuse_stored_noise(federation.system, saved.state_after(0))
             advance(state.round)
             federation.train(state, on_round)

@@ -31,5 +31,5 @@ def refuse_if_blind(stored: Arrays, where: str) -> None:
         raise AuditError(
             f"Every trial of {where} gave the same score, with and without the canary, so nothing was measured. "
             "Either training diverged or stalled and the canary's update is zero, or the model's steps are lost "
-            "in rounding. Check the learning rates, or try another canary.kind."
+            "in rounding. Check the learning rates and privacy.clip_norm, or try another canary.kind."
         )
