@@ -38,7 +38,7 @@ class Evidence:
 
 
 def strongest(rows: Iterable[Row]) -> Row:
-    return max(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian, row.auc or 0))
+    return max(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian or 0, row.auc or 0))
 
 
 def rows_by_attack(result: Result) -> dict[str, list[Row]]:
@@ -46,9 +46,11 @@ def rows_by_attack(result: Result) -> dict[str, list[Row]]:
 
 
 def read_evidence(result: Result) -> Evidence:
-    best, rocs, histogram = strongest(result.rows), {}, None
-    # A row has no AUC where every coin of a one-run game fell the same way.
-    for row in (row for row in result.rows if row.round == best.round and row.auc is not None):
+    rocs, histogram = {}, None
+    # Aimed rows have no AUC, nor has a one-run game in which every coin fell the same way.
+    scored = [row for row in result.rows if row.auc is not None]
+    best = strongest(scored or result.rows)
+    for row in (row for row in scored if row.round == best.round):
         absent, present = map(np.sort, result.scores(row))
         fprs = np.geomspace(1 / max(len(absent), 2), 1, _ROC_POINTS)
         rocs[row.attack] = fprs, roc(absent, present, fprs)

@@ -40,7 +40,7 @@ def _leakage(result: Result, colours: dict[str, str]) -> Plot:
     for attack, rows in attacks.items():
         points = np.array([(row.round, row.epsilon_lower) for row in rows]).T
         canvas.explain(f"{attack}: audited ε", panel.plot(*points, color=colours[attack], marker=marker, ms=3.5))
-    points = np.array([(row.round, row.epsilon_gaussian) for row in attacks[best.attack]]).T
+    points = np.array([(row.round, row.epsilon_gaussian or 0) for row in attacks[best.attack]]).T
     reading = panel.plot(*points, "--", color=colours[best.attack], marker=marker, ms=3.5, mfc="white", lw=1)
     canvas.explain(wording.GAUSSIAN_LABEL, reading)
     if predicted:
@@ -66,7 +66,7 @@ def _leakage(result: Result, colours: dict[str, str]) -> Plot:
 
 
 def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
-    rows = sorted(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian))
+    rows = sorted(rows, key=lambda row: row.epsilon_lower)
     canvas = Canvas((0.5 + 0.21 * len(rows),), left=0.3 + 0.07 * max(len(row.attack) for row in rows))
     panel, places = canvas.panels[0], range(len(rows))
     bars = panel.barh(places, [row.epsilon_lower for row in rows], 0.55, color=[colours[row.attack] for row in rows])
@@ -74,7 +74,7 @@ def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
     readings, ceilings = [row.epsilon_gaussian for row in rows], [row.epsilon_ceiling for row in rows]
     canvas.explain(wording.GAUSSIAN_LABEL, panel.plot(readings, places, "o", color=INK, mfc="white", clip_on=False))
     canvas.explain("ceiling", panel.plot(ceilings, places, "|", color=GREY, ms=12, mew=1.6))
-    top = _epsilon_limit(result, readings + ceilings, [])
+    top = _epsilon_limit(result, [value or 0 for value in (*readings, *ceilings, rows[-1].epsilon_lower)], [])
     _claim_line(canvas, result, top, panel.axvline)
     panel.set(xlim=(0, top), ylim=(-0.8, len(rows) - 0.2), xlabel="ε")
     panel.set_yticks(places, [row.attack for row in rows])
@@ -123,7 +123,7 @@ def _scores(row: Row, histogram: Histogram) -> Plot:
 
 
 def _epsilon_limit(result: Result, measured: list[float], expected: list[float]) -> float:
-    in_sight = _OFF_SCALE * max(*measured, *(row.epsilon_ceiling for row in result.rows))
+    in_sight = _OFF_SCALE * max(*measured, *(row.epsilon_ceiling or row.epsilon_lower for row in result.rows))
     shown = [value for value in (*expected, result.claim.epsilon or 0) if value <= in_sight]
     return 1.08 * max(measured + shown) or 1.0
 

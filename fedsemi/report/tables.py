@@ -10,6 +10,12 @@ from fedsemi.report.wording import printable, setting_text
 from fedsemi.results.result import Result, Row
 from fedsemi.stats.roc import REPORTED_FPRS
 
+# New columns go at the end, since a spreadsheet may name a column by its place.
+_ROW_COLUMNS = (
+    *("round", "attack", "trials", "epsilon_lower", "epsilon_gaussian", "epsilon_ceiling", "auc"),
+    *("accuracy", "epsilon_predicted", "tau_hit_rate"),
+)
+_LATER_ROW_COLUMNS = ("observer", "composed_steps")
 _SUMMARY_COLUMNS = (
     *("verdict", "exceeded", "p_value", "epsilon_lower", "confidence", "epsilon_gaussian", "epsilon_ceiling"),
     *("claim_epsilon", "claim_delta", "claim_unit", "claim_neighbours", "claim_covers"),
@@ -20,11 +26,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def rounds_csv(result: Result) -> str:
-    fields, rates = [name for name in Row.model_fields if name != "tpr_at_fpr"], list(map(str, REPORTED_FPRS))
-    return _csv(
-        [*fields, *(f"tpr_at_fpr_{rate}" for rate in rates)],
-        ([*(getattr(row, name) for name in fields), *map(row.tpr_at_fpr.get, rates)] for row in result.rows),
-    )
+    rates = {f"tpr_at_fpr_{rate}": str(rate) for rate in REPORTED_FPRS}
+
+    def figure(row: Row, column: str) -> Any:
+        return (row.tpr_at_fpr or {}).get(rates[column]) if column in rates else getattr(row, column)
+
+    columns = [*_ROW_COLUMNS, *rates, *_LATER_ROW_COLUMNS]
+    return _csv(columns, ([figure(row, column) for column in columns] for row in result.rows))
 
 
 def summary_csv(entries: Sequence[Entry]) -> str:

@@ -118,14 +118,14 @@ def _print_table(console: Console, headings: Sequence[str], rows: Iterable[Seque
 def _print_run(console: Console, result: Result) -> None:
     training, hits = result.training, any(row.tau_hit_rate is not None for row in result.rows)
     headings = ["round", "attack", "claimed\nε", "audited\nε ≥", "Gaussian\nreading", "ceiling", "AUC"]
-    rates = list(result.rows[0].tpr_at_fpr)
+    rates = list(result.rows[0].tpr_at_fpr or ())
     rows = [
         [
             wording.round_label(row),
             row.attack,
             *map(number, (result.claim.epsilon, row.epsilon_lower, row.epsilon_gaussian, row.epsilon_ceiling)),
             number(row.auc, 3),
-            *(number(row.tpr_at_fpr[rate], 4) for rate in rates),
+            *(number((row.tpr_at_fpr or {}).get(rate), 4) for rate in rates),
             number(row.accuracy, 3),
             *[number(row.tau_hit_rate, 3)] * hits,
         ]
