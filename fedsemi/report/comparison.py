@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
-from fedsemi.report.evidence import strongest
+from fedsemi.report.numbers import digits_apart
+from fedsemi.report.questions import strongest, this_canary, unseen, worst_case
 from fedsemi.results.result import Claim, Result, SweepResult
 from fedsemi.scenario.schema import Scenario
 
@@ -31,13 +32,16 @@ class Entry:
 
     @cached_property
     def figures(self) -> dict[str, Any]:
-        """By their columns in `summary.csv`."""
+        """Those in `summary.csv` go by their columns there."""
         if not (result := self.result):
             return {"verdict": "failed", "error": self.error}
-        best = strongest(result.rows)
+        best, worst, canary = strongest(result.rows), worst_case(result), this_canary(result)
         return {
             "verdict": result.verdict,
             "exceeded": result.exceeded,
+            "refutes": " ".join(result.refutes),
+            "epsilon_aimed": worst and worst.epsilon_lower,
+            "epsilon_canary": canary and canary.epsilon_lower,
             "p_value": result.p_value,
             "epsilon_lower": result.epsilon_lower,
             "confidence": result.confidence,
@@ -45,12 +49,18 @@ class Entry:
             "epsilon_ceiling": best.epsilon_ceiling,
             **{f"claim_{name}": value for name, value in result.claim},
             "training_epsilon": result.training.epsilon,
+            "training_epsilon_lower": result.training.epsilon_lower,
+            "training_composed_steps": result.training.composed_steps,
             "noise_multiplier": result.training.noise_multiplier,
             "accuracy": result.training.accuracy,
             "loss": result.training.loss,
             "best_round": best.round,
             "best_attack": best.attack,
+            "best_observer": best.observer,
+            "best_composed_steps": best.composed_steps,
             "trials": best.trials,
+            "canary_ceiling": canary and canary.best.epsilon_ceiling,
+            "aimed_observer": worst and worst.best.observer,
             "findings": " ".join(dict.fromkeys(finding.kind for finding in result.findings)),
         }
 
@@ -69,11 +79,16 @@ class Configuration:
     settings: dict[str, Any]
     entries: list[Entry]
     claim: Claim
-    stronger_observer: str | None
+    unseen: str | None
+    """What the claim lets an observer see, if the audit saw less."""
 
     def spread(self, figure: str) -> Spread | None:
         values = [entry.figures[figure] for entry in self.entries if entry.figures[figure] is not None]
         return Spread(fmean(values), min(values), max(values)) if values else None
+
+    def digits(self, lower: str, claimed: str) -> int:
+        low, high = self.spread(lower), self.spread(claimed)
+        return digits_apart(low.mean if low else None, high.mean if high else None)
 
     @property
     def utility(self) -> str | None:
@@ -82,6 +97,10 @@ class Configuration:
     @property
     def refuted(self) -> int:
         return sum(entry.figures["verdict"] == "refuted" for entry in self.entries)
+
+    @property
+    def refuted_by(self) -> list[str]:
+        return sorted({test for entry in self.entries if entry.result for test in wording.refuted_by(entry.result)})
 
 
 class Point(NamedTuple):
@@ -135,10 +154,9 @@ def configurations(entries: Sequence[Entry]) -> list[Configuration]:
     groups = grouped((entry for entry in entries if entry.result), lambda entry: repr(unseeded(entry)))
     found = []
     for number, group in enumerate(groups.values(), 1):
-        result, scenario = group[0].result, group[0].scenario
-        assert result and scenario
-        observer = wording.stronger_observer(result, scenario)
-        found.append(Configuration(number, unseeded(group[0]), group, result.claim, observer))
+        result = group[0].result
+        assert result
+        found.append(Configuration(number, unseeded(group[0]), group, result.claim, unseen(result)))
     return found
 
 
@@ -162,6 +180,10 @@ def pareto_front(points: Sequence[Point], utility: str) -> list[Point]:
         if not front or costs(point)[1] < costs(front[-1])[1] or costs(point) == costs(front[-1]):
             front.append(point)
     return front
+
+
+def caveats_of(results: Iterable[Result | None]) -> list[str]:
+    return sorted({text for result in results if result for text in wording.caveats(result.rows, result.training)})
 
 
 def cautions(entries: Sequence[Entry]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from fedsemi.report.comparison import Configuration, Point, pareto_front, points
 _MARKERS = "osD^vP<X"
 _MOST_NUMBERED = 40
 _LOG_FROM_RATIO = 20
-_EPSILONS = {"claim_epsilon": "claimed", "epsilon_lower": "audited", "training_epsilon": "accountant"}
+_EPSILONS = {"claim_epsilon": "claimed", "training_epsilon": "accountant"}
 # The ε axis shows these already.
 _STRENGTH_KEYS = ("privacy.noise_multiplier", "privacy.target_epsilon", "privacy.epsilon")
 
@@ -44,10 +44,11 @@ class ComparisonPlots:
         for unit, of_unit in grouped(configurations, lambda each: each.claim.unit).items():
             for covers, group in grouped(of_unit, lambda each: each.claim.covers).items():
                 scope, suffix = f"{wording.scope(group[0].claim)}, {unit} level", f"{covers}-{unit}"
+                audited = _audited_figure(group)
                 plots = [
                     *self._trade_offs(group, "claim_epsilon", scope, suffix),
-                    *self._trade_offs(group, "epsilon_lower", scope, suffix),
-                    *self._gap(group, scope, suffix),
+                    *self._trade_offs(group, audited, scope, suffix),
+                    *self._gap(group, audited, scope, suffix),
                 ]
                 yield Section(f"Audits of {scope}", plots, group)
             # Where every claim covers the run, it is the accountant's ε and has been drawn.
@@ -60,10 +61,13 @@ class ComparisonPlots:
                     yield Section(f"The accountant's ε for {scope}", plots, [])
 
     def _trade_offs(self, group: list[Configuration], epsilon: str, scope: str, suffix: str) -> Iterator[Plot]:
-        kind = _EPSILONS[epsilon]
+        kind = _EPSILONS.get(epsilon, "audited")
         label = "the accountant's ε" if kind == "accountant" else f"{kind} ε"
         for utility, alike in grouped(group, lambda each: each.utility).items():
-            if not utility or not (points := points_of(alike, epsilon, utility)):
+            found = points_of(alike, epsilon, utility) if utility else []
+            # A bound at the cap of the arithmetic would squash the rest.
+            points = [point for point in found if kind != "audited" or point.x.mean < wording.NEAR_CAP]
+            if not utility or not points:
                 continue
             canvas, front = Canvas(), pareto_front(points, utility)
             panel = canvas.panels[0]
@@ -81,14 +85,15 @@ class ComparisonPlots:
                 canvas.explain("best with no claim", [panel.axhline(level, color=INK, linestyle=":", lw=1)])
             panel.set(xlabel=f"{label} for {scope}", ylabel=f"test {utility}")
             caption = (
-                "An audited ε is a lower bound: a point can lie to the left because the attack on it is weak."
+                f"{_whose(epsilon, group)} It is a lower bound: a point can lie to the left because the attack on it is "
+                f"weak.{' Bounds at the cap of the arithmetic are left out.' * (len(points) < len(found))}"
                 if kind == "audited"
                 else f"On the Pareto front, no other configuration has a better {utility} without a higher ε."
             )
             yield canvas.finish(f"{utility}-{kind}-{suffix}", f"Test {utility} against {label}", caption)
 
-    def _gap(self, group: list[Configuration], scope: str, suffix: str) -> Iterator[Plot]:
-        if not (points := points_of(group, "claim_epsilon", "epsilon_lower")):
+    def _gap(self, group: list[Configuration], audited: str, scope: str, suffix: str) -> Iterator[Plot]:
+        if not (points := points_of(group, "claim_epsilon", audited)):
             return
         canvas = Canvas()
         panel, top = canvas.panels[0], 1.25 * max(point.y.high for point in points) or 1.0
@@ -99,7 +104,8 @@ class ComparisonPlots:
         diagonal = np.linspace(left, max(min(right, top), left), 50)
         canvas.explain("audited = claimed", panel.plot(diagonal, diagonal, "--", color=CLAIM))
         panel.set(xlim=(left, right), ylim=(-0.03 * top, top), xlabel=f"claimed ε for {scope}", ylabel="audited ε")
-        caption = "Above the line, a bound exceeds its claim. Below it, the gap is what the audit did not show."
+        caption = f"{_whose(audited, group)} Above the line it exceeds its claim."
+        caption += " A point below the line can be refuted too, by its curve or its whole run."
         yield canvas.finish(f"gap-{suffix}", "Audited against claimed ε", caption)
 
     def _scatter(self, canvas: Canvas, points: list[Point], may_be_logarithmic: bool) -> None:
@@ -117,6 +123,8 @@ class ComparisonPlots:
             dots = panel.plot(across[:, 0], up[:, 0], _MARKERS[place], color=COLOURS[place])
             if self._series_key:
                 canvas.explain(f"{self._series_key} = {series}", dots)
+        if refuted := [(point.x.mean, point.y.mean) for point in points if point.configuration.refuted]:
+            canvas.explain("refuted", panel.plot(*np.array(refuted).T, "x", color=CLAIM, ms=10, mew=1.6))
         low, high = min(point.x.low for point in points), max(point.x.high for point in points)
         if may_be_logarithmic and high > _LOG_FROM_RATIO * low > 0:
             panel.set_xscale("log")
@@ -132,6 +140,18 @@ class ComparisonPlots:
 
     def _series_of(self, configuration: Configuration) -> str:
         return wording.setting_text(configuration.settings.get(self._series_key))
+
+
+def _audited_figure(group: Sequence[Configuration]) -> str:
+    """One that answers the same question for all, where there is one."""
+    shared = (figure for figure in ("epsilon_aimed", "epsilon_canary") if all(each.spread(figure) for each in group))
+    return next(shared, "epsilon_lower")
+
+
+def _whose(figure: str, group: Sequence[Configuration]) -> str:
+    worst, canary = f"what the worst {group[0].claim.unit} could leak", "what the canary leaks"
+    meaning = {"epsilon_aimed": worst, "epsilon_canary": canary}.get(figure, f"for some {worst}, for others {canary}")
+    return f"The audited ε here is {meaning}."
 
 
 def _series_key(configurations: Sequence[Configuration]) -> str:

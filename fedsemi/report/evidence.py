@@ -1,14 +1,13 @@
 """What a run's page shows beyond `result.json`, reduced to a size that does not depend on the number of trials."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsemi.core.grouping import grouped
-from fedsemi.results.result import Result, Row
+from fedsemi.report.questions import this_canary
+from fedsemi.results.result import Result
 from fedsemi.stats import Floats
 from fedsemi.stats.roc import roc
 
@@ -29,7 +28,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Evidence:
-    """About the insertion that has the strongest row."""
+    """About the insertion that has this canary's strongest row."""
 
     rocs: dict[str, tuple[Floats, Floats]]
     histogram: Histogram | None
@@ -37,20 +36,13 @@ class Evidence:
     canary: NDArray[np.float32] | None
 
 
-def strongest(rows: Iterable[Row]) -> Row:
-    return max(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian or 0, row.auc or 0))
-
-
-def rows_by_attack(result: Result) -> dict[str, list[Row]]:
-    return grouped(result.rows, lambda row: row.attack)
-
-
 def read_evidence(result: Result) -> Evidence:
-    rocs, histogram = {}, None
-    # Aimed rows have no AUC, nor has a one-run game in which every coin fell the same way.
-    scored = [row for row in result.rows if row.auc is not None]
-    best = strongest(scored or result.rows)
-    for row in (row for row in scored if row.round == best.round):
+    rocs, histogram, question = {}, None, this_canary(result)
+    if not question:
+        return Evidence({}, None, result.claimed_curve(), None)
+    best = question.best
+    # A row has no AUC where every coin of a one-run game fell the same way.
+    for row in (row for row in question.rows if row.round == best.round and row.auc is not None):
         absent, present = map(np.sort, result.scores(row))
         fprs = np.geomspace(1 / max(len(absent), 2), 1, _ROC_POINTS)
         rocs[row.attack] = fprs, roc(absent, present, fprs)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,13 +15,16 @@ import tomli_w
 from markupsafe import Markup
 
 from fedsemi.core.grouping import grouped
-from fedsemi.report import wording
+from fedsemi.report import numbers, wording
+from fedsemi.report.aimed_plots import aimed_plots
 from fedsemi.report.canvas import Plot
-from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
+from fedsemi.report.comparison import Entry, cautions, caveats_of, configurations, sweep_entries
 from fedsemi.report.comparison_plots import ComparisonPlots
-from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
+from fedsemi.report.evidence import read_evidence
+from fedsemi.report.lead import Lead, headline_sentence
 from fedsemi.report.picture import canary_png
-from fedsemi.report.run_plots import run_plots
+from fedsemi.report.questions import observer_sentence, strongest, this_canary, worst_case
+from fedsemi.report.run_plots import canary_plots, round_plots
 from fedsemi.results.result import Result, SweepResult
 from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.scenario.games import game_of
@@ -46,7 +50,8 @@ def notebook_html(result: Result | SweepResult) -> str:
 def run_page(result: Result) -> Page:
     result = result.to_pass_on()
     scenario, evidence = result.scenario, read_evidence(result)
-    plots = run_plots(result, evidence)
+    lead, of_canary = Lead(result), this_canary(result)
+    plots = {"worst": aimed_plots(lead), "canary": canary_plots(result, evidence), "rounds": round_plots(result)}
     png = None if evidence.canary is None else canary_png(evidence.canary)
     # `base` is where this machine keeps the files, which a page that is passed on need not tell.
     settings = {key: value for key, value in scenario.as_dict().items() if key != "base" and value != {}}
@@ -57,17 +62,20 @@ def run_page(result: Result) -> Page:
         game=game_of(scenario),
         scenario_toml=tomli_w.dumps(settings),
         best=strongest(result.rows),
-        attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
+        lead=lead,
+        headline=headline_sentence(result),
+        worst=worst_case(result),
+        of_canary=of_canary,
         views=grouped(
-            rows_by_attack(result),
+            of_canary.by_attack if of_canary else (),
             lambda attack: str(ATTACKS[attack].view) if attack in ATTACKS else "what its own code declares",
         ),
-        stronger_observer=wording.stronger_observer(result, scenario),
+        observers=observer_sentence(result),
         plots=plots,
         canary=png and base64.b64encode(png).decode(),
     )
     title = f"{wording.verdict_title(result.verdict)}: {result.folder.name}"
-    return Page(title, body, _svg_files(plots) | ({"canary.png": png} if png else {}))
+    return Page(title, body, _svg_files(list(chain(*plots.values()))) | ({"canary.png": png} if png else {}))
 
 
 def comparison_page(entries: Sequence[Entry], sweep: SweepResult | None, links: dict[str, str]) -> Page:
@@ -82,6 +90,7 @@ def comparison_page(entries: Sequence[Entry], sweep: SweepResult | None, links: 
         sections=drawn.sections,
         fronts=drawn.fronts,
         cautions=list(cautions(entries)),
+        caveats=caveats_of(entry.result for entry in entries),
         links=links,
     )
     title = f"{wording.verdict_title(sweep.verdict)}: {sweep.folder.name}" if sweep else f"{len(entries)} runs compared"
@@ -110,6 +119,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals["wording"] = wording
-    templates.filters |= {"number": wording.number, "percent": wording.percent, "setting": wording.setting_text}
+    templates.globals |= {"wording": wording, "numbers": numbers}
+    templates.filters |= {"number": numbers.number, "floored": numbers.floored, "percent": numbers.percent}
+    templates.filters["setting"] = wording.setting_text
     return templates

@@ -1,4 +1,4 @@
-"""The plots of one run."""
+"""The plots of one run's rounds, and of its canary."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,13 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.ticker import MaxNLocator
 
+from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, COLOURS, GREY, INK, Canvas, Plot, house_style, tick_decades
-from fedsemi.report.evidence import Evidence, Histogram, rows_by_attack, strongest
-from fedsemi.results.result import Result, Row
+from fedsemi.report.evidence import Evidence, Histogram
+from fedsemi.report.numbers import number
+from fedsemi.report.questions import this_canary, worst_case
+from fedsemi.results.result import AIMED, Result, Row
 
 _MOST_MARKERS = 40
 # A claim or a prediction this many times above all that was measured would flatten the rest.
@@ -17,35 +20,55 @@ _OFF_SCALE = 5
 _PREDICTED = "predicted reading for semi"
 
 
-def run_plots(result: Result, evidence: Evidence) -> list[Plot]:
-    attacks = rows_by_attack(result)
-    colours = {attack: COLOURS[place % len(COLOURS)] for place, attack in enumerate(attacks)}
-    by_round = len({*(result.predicted_by_round or ()), *(row.round for row in result.rows)}) > 1
+def round_plots(result: Result) -> list[Plot]:
+    if len({*(result.predicted_by_round or ()), *(row.round for row in result.rows)}) == 1:
+        return []
     with house_style():
-        plots = [_leakage(result, colours)] if by_round else []
+        return [_leakage(result, _colours(result))]
+
+
+def canary_plots(result: Result, evidence: Evidence) -> list[Plot]:
+    if not (question := this_canary(result)):
+        return []
+    plots, colours = [], _colours(result)
+    with house_style():
         if evidence.histogram:
-            plots += [_roc(result, evidence, colours), _scores(strongest(result.rows), evidence.histogram)]
-        plots.append(_attacks(result, [strongest(rows) for rows in attacks.values()], colours))
+            plots += [_roc(question.best, evidence, colours), _scores(question.best, evidence.histogram)]
+        # Beside an aimed row, a lone bar would add nothing.
+        if len(question.by_attack) > 1 or not worst_case(result):
+            plots.append(_attacks(result, question.best_of_each, colours))
     return plots
 
 
+def _colours(result: Result) -> dict[str, str]:
+    attacks = dict.fromkeys(row.attack for row in result.rows)
+    return {attack: COLOURS[place % len(COLOURS)] for place, attack in enumerate(attacks)} | {AIMED: INK}
+
+
 def _leakage(result: Result, colours: dict[str, str]) -> Plot:
-    attacks, best = rows_by_attack(result), strongest(result.rows)
+    attacks, canary = grouped(result.rows, lambda row: row.attack), this_canary(result)
     accuracy = {row.round: row.accuracy for row in result.rows if row.round and row.accuracy is not None}
     predicted = result.predicted_by_round or {
         row.round: row.epsilon_predicted for row in result.rows if row.round and row.epsilon_predicted is not None
     }
     canvas = Canvas((1.85, 0.7) if len(accuracy) > 1 else (2.6,))
-    panel, marker = canvas.panels[0], "o" if len(attacks[best.attack]) <= _MOST_MARKERS else ""
+    panel, marker = canvas.panels[0], "o" if max(map(len, attacks.values())) <= _MOST_MARKERS else ""
     for attack, rows in attacks.items():
         points = np.array([(row.round, row.epsilon_lower) for row in rows]).T
-        canvas.explain(f"{attack}: audited ε", panel.plot(*points, color=colours[attack], marker=marker, ms=3.5))
-    points = np.array([(row.round, row.epsilon_gaussian or 0) for row in attacks[best.attack]]).T
-    reading = panel.plot(*points, "--", color=colours[best.attack], marker=marker, ms=3.5, mfc="white", lw=1)
-    canvas.explain(wording.GAUSSIAN_LABEL, reading)
+        whose = f"the worst {result.claim.unit}" if attack == AIMED else "this canary"
+        canvas.explain(f"{attack}: {whose}", panel.plot(*points, color=colours[attack], marker=marker, ms=3.5))
+    caption, readings = "Each point is a lower bound that holds by itself.", []
+    if canary:
+        rows = attacks[canary.best.attack]
+        rounds, readings = [row.round or 0 for row in rows], [row.epsilon_gaussian or 0 for row in rows]
+        line = panel.plot(
+            rounds, readings, "--", color=colours[rows[0].attack], marker=marker, ms=3.5, mfc="white", lw=1
+        )
+        canvas.explain(wording.GAUSSIAN_LABEL, line)
+        caption += f" The Gaussian reading is that of {canary.best.attack}."
     if predicted:
-        canvas.explain(_PREDICTED, panel.plot(list(predicted), list(predicted.values()), ":", color=INK))
-    top = _epsilon_limit(result, [*points[1], *(row.epsilon_lower for row in result.rows)], list(predicted.values()))
+        canvas.explain(_PREDICTED, panel.plot(list(predicted), list(predicted.values()), ":", color=GREY))
+    top = _epsilon_limit(result, [*readings, *(row.epsilon_lower for row in result.rows)], list(predicted.values()))
     _claim_line(canvas, result, top, panel.axhline)
     panel.set(ylim=(-0.02 * top, top), ylabel="ε")
     if len(accuracy) > 1:
@@ -57,12 +80,11 @@ def _leakage(result: Result, colours: dict[str, str]) -> Plot:
     for each in canvas.panels:
         each.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     canvas.panels[-1].set_xlabel("round in which the canary is inserted")
-    caption = f"Each bound holds by itself. The Gaussian reading is that of {best.attack}."
     if predicted:
         caption += " The prediction is of a Gaussian reading too, from the canary's Mahalanobis distance alone."
     if result.predicted_by_round:
         caption += " The trials were spent on the round where it is highest."
-    return canvas.finish("leakage", "Leakage by round", caption)
+    return canvas.finish("leakage", "Leakage by round", caption + _no_pass(result))
 
 
 def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
@@ -71,23 +93,25 @@ def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
     panel, places = canvas.panels[0], range(len(rows))
     bars = panel.barh(places, [row.epsilon_lower for row in rows], 0.55, color=[colours[row.attack] for row in rows])
     canvas.explain("audited ε", bars[::-1])
-    readings, ceilings = [row.epsilon_gaussian for row in rows], [row.epsilon_ceiling for row in rows]
+    readings, ceilings = [row.epsilon_gaussian or 0 for row in rows], [row.epsilon_ceiling or 0 for row in rows]
     canvas.explain(wording.GAUSSIAN_LABEL, panel.plot(readings, places, "o", color=INK, mfc="white", clip_on=False))
     canvas.explain("ceiling", panel.plot(ceilings, places, "|", color=GREY, ms=12, mew=1.6))
-    top = _epsilon_limit(result, [value or 0 for value in (*readings, *ceilings, rows[-1].epsilon_lower)], [])
+    top = _epsilon_limit(result, readings + ceilings, [])
     _claim_line(canvas, result, top, panel.axvline)
     panel.set(xlim=(0, top), ylim=(-0.8, len(rows) - 0.2), xlabel="ε")
     panel.set_yticks(places, [row.attack for row in rows])
     panel.grid(False, axis="y")
-    caption = "Each attack at its strongest round, uncorrected for that choice. " * (len(result.rows) > len(rows))
+    several = len({row.round for row in result.rows if row.attack != AIMED}) > 1
+    caption = "Each attack at its strongest round, uncorrected for that choice. " * several
     title = (
         "Attacks compared" if len(rows) > 1 else "The bound beside the claim" if result.claim.epsilon else "The bound"
     )
-    return canvas.finish("attacks", title, f"{caption}A bar is what the attack certifies. The true ε may be higher.")
+    caption += "A bar is what the attack certifies. The true ε may be higher."
+    return canvas.finish("attacks", title, caption + _no_pass(result))
 
 
-def _roc(result: Result, evidence: Evidence, colours: dict[str, str]) -> Plot:
-    canvas, best = Canvas(), strongest(result.rows)
+def _roc(best: Row, evidence: Evidence, colours: dict[str, str]) -> Plot:
+    canvas = Canvas()
     panel, low = canvas.panels[0], min(fprs[0] for fprs, _ in evidence.rocs.values())
     panel.set(xscale="log", yscale="log", xlim=(low, 1), ylim=(low, 1.15))
     for attack, (fprs, tprs) in evidence.rocs.items():
@@ -123,7 +147,7 @@ def _scores(row: Row, histogram: Histogram) -> Plot:
 
 
 def _epsilon_limit(result: Result, measured: list[float], expected: list[float]) -> float:
-    in_sight = _OFF_SCALE * max(*measured, *(row.epsilon_ceiling or row.epsilon_lower for row in result.rows))
+    in_sight = _OFF_SCALE * max(*measured, 0, *(row.epsilon_ceiling or 0 for row in result.rows if row.attack != AIMED))
     shown = [value for value in (*expected, result.claim.epsilon or 0) if value <= in_sight]
     return 1.08 * max(measured + shown) or 1.0
 
@@ -132,4 +156,9 @@ def _claim_line(canvas: Canvas, result: Result, top: float, draw: Callable[..., 
     if (epsilon := result.claim.epsilon) is not None:
         where = "off the scale" if epsilon > top else wording.scope(result.claim)
         line = draw(min(epsilon, 2 * top), color=CLAIM, linestyle="--")
-        canvas.explain(f"claimed {wording.number(epsilon)}, {where}", [line])
+        refuted = ", refuted" * (result.claim.covers in result.refutes)
+        canvas.explain(f"claimed {number(epsilon)}, {where}{refuted}", [line])
+
+
+def _no_pass(result: Result) -> str:
+    return " A bound below the line is no pass: the claim is refuted." * bool(result.refutes)

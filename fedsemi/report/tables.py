@@ -21,6 +21,8 @@ _SUMMARY_COLUMNS = (
     *("claim_epsilon", "claim_delta", "claim_unit", "claim_neighbours", "claim_covers"),
     *("training_epsilon", "noise_multiplier", "accuracy", "loss"),
     *("best_round", "best_attack", "trials", "findings", "error"),
+    *("refutes", "epsilon_aimed", "epsilon_canary", "training_epsilon_lower", "training_composed_steps"),
+    *("claim_observer", "best_observer", "best_composed_steps"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

@@ -12,24 +12,39 @@ from rich.text import Text
 
 from fedsemi.core.visible import visible
 from fedsemi.report import wording
-from fedsemi.report.wording import number
-from fedsemi.results.result import Plan, Result, SweepPlan, SweepResult, Trace
+from fedsemi.report.comparison import Entry, caveats_of
+from fedsemi.report.lead import Lead, headline_sentence
+from fedsemi.report.numbers import apart, digits_apart, floored, number, p_text, percent
+from fedsemi.report.questions import observer_sentence, strongest, this_canary, unseen, worst_case
+from fedsemi.results.result import Plan, Result, Row, SweepPlan, SweepResult, Trace
 
 if TYPE_CHECKING:
     from fedsemi.stats.bound import Bound
 
 _COLOURS = {"refuted": "bold red", "not-refuted": "bold"}
 _UNLIMITED_WIDTH = 1000
+# Of a sweep's table, with what each needs said.
+_CELL_HEADINGS = {
+    "verdict": "",
+    "claimed\nε": 'The claimed ε is for one round, unless it is marked "run".',
+    "worst\nε ≥": "Worst: what the worst client or record could leak, by the aimed attack.",
+    "aimed\nsees": "",
+    "canary\nε ≥": "Canary: what this canary leaks, to someone who sees the global models.",
+    "run's\nclaim": "",
+    "run's\nε ≥": "",
+    "test\nacc.": "",
+}
 
 
 def print_result(result: Result | SweepResult) -> None:
     console, result = _console(), result.worded(show_data=True)
-    sentence = wording.verdict_sentence(result) if isinstance(result, Result) else wording.sweep_sentence(result)
     title = (f"{wording.verdict_title(result.verdict)}. ", _COLOURS.get(result.verdict or "", "bold"))
-    console.print(Text.assemble("\n", title, sentence))
     if isinstance(result, Result):
-        _print_run(console, result)
+        lead = Lead(result)
+        console.print(Text.assemble("\n", title, _one_line(lead.sentence)))
+        _print_run(console, lead)
     else:
+        console.print(Text.assemble("\n", title, wording.sweep_sentence(result)))
         _print_cells(console, result)
     console.print(f"\nReport: {_one_line(_nearby(result.folder / 'report.html'))}", soft_wrap=True)
 
@@ -69,10 +84,10 @@ def print_plan(plan: Plan | SweepPlan) -> None:
 def print_bound(bound: "Bound") -> None:
     console = _console()
     console.print(
-        f"ε ≥ {number(bound.epsilon)} at δ = {bound.delta:g} and {wording.percent(bound.confidence)} confidence, "
+        f"ε ≥ {floored(bound.epsilon)} at δ = {bound.delta:g} and {percent(bound.confidence)} confidence, "
         f"by {bound.estimator}, from {bound.absent:,} non-members and {bound.present:,} members."
     )
-    figures = [number(bound.epsilon_gaussian), number(bound.epsilon_ceiling), number(bound.auc, 3)]
+    figures = [floored(bound.epsilon_gaussian), floored(bound.epsilon_ceiling), number(bound.auc, 3)]
     rates = [number(rate, 4) for rate in bound.tpr_at_fpr.values()]
     _print_table(console, ["Gaussian\nreading", "ceiling", "AUC", *_rate_headings(bound.tpr_at_fpr)], [figures + rates])
     console.print(f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING} Each row must be an independent trial.")
@@ -84,7 +99,7 @@ def print_trace(trace: Trace) -> None:
     console = _console()
     seen = "stands out from" if trace.p_value <= 0.05 else "does not stand out from"
     console.print(
-        f"Row {trace.target} {seen} {trace.reference_records:,} reference records ({wording.p_text(trace.p_value)}). "
+        f"Row {trace.target} {seen} {trace.reference_records:,} reference records ({p_text(trace.p_value)}). "
         f"If it was trained on, the likeliest round is {trace.likeliest_round}."
     )
     rows = [
@@ -105,6 +120,10 @@ def _one_line(text: str) -> str:
 
 
 def _print_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    console.print(_table(console, headings, rows), crop=False, width=None)
+
+
+def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=0)
     for heading in headings:
         table.add_column(Text(visible(heading)), justify="right")
@@ -112,74 +131,112 @@ def _print_table(console: Console, headings: Sequence[str], rows: Iterable[Seque
         table.add_row(*(Text(_one_line(text)) for text in row))
     # A figure that is cut to fit would be misread, so a wide table runs over.
     table.width = console.measure(table, options=console.options.update_width(_UNLIMITED_WIDTH)).maximum
-    console.print(table, crop=False, width=None)
+    return table
 
 
-def _print_run(console: Console, result: Result) -> None:
-    training, hits = result.training, any(row.tau_hit_rate is not None for row in result.rows)
-    headings = ["round", "attack", "claimed\nε", "audited\nε ≥", "Gaussian\nreading", "ceiling", "AUC"]
-    rates = list(result.rows[0].tpr_at_fpr or ())
-    rows = [
-        [
-            wording.round_label(row),
-            row.attack,
-            *map(number, (result.claim.epsilon, row.epsilon_lower, row.epsilon_gaussian, row.epsilon_ceiling)),
-            number(row.auc, 3),
-            *(number((row.tpr_at_fpr or {}).get(rate), 4) for rate in rates),
-            number(row.accuracy, 3),
-            *[number(row.tau_hit_rate, 3)] * hits,
-        ]
-        for row in result.rows
-    ]
-    _print_table(console, [*headings, *_rate_headings(rates), "model\naccuracy", *["names\nτ"] * hits], rows)
+def _print_run(console: Console, lead: Lead) -> None:
+    result, training = lead.result, lead.result.training
+    console.print(" ".join(lead.details))
+    for standing in lead.standings[1:]:
+        console.print(f"\n{standing.sentence} {standing.remark}".rstrip())
     for finding in result.findings:
-        console.print(Text.assemble((f"Finding ({finding.kind}): ", "bold yellow"), visible(finding.message), "\n"))
+        console.print(Text.assemble((f"\nFinding ({finding.kind}): ", "bold yellow"), visible(finding.message)))
+    for sentence in filter(None, (*lead.caveats, observer_sentence(result))):
+        console.print(f"\n{visible(sentence)}")
+    console.print()
+    _print_questions(console, lead)
     console.print(wording.claim_sentence(result.claim))
     whole_run = {
-        "ε by the accountant": training.epsilon,
+        "ε by the accountant": training.epsilon if training.epsilon_lower is None else None,
         "test accuracy": training.accuracy,
         "with the canaries": training.accuracy_with_canaries,
         "test loss": training.loss if training.accuracy is None else None,
     }
     if figures := [f"{name} {number(value, 3)}" for name, value in whole_run.items() if value is not None]:
         console.print(f"The whole run: {', '.join(figures)}.")
-    if observer := wording.stronger_observer(result, result.scenario):
-        console.print(f"The claim also covers {observer}. This audit sees global models alone, so expect a gap.")
-    for note in (*result.notes, f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING}"):
+    for note in lead.notes:
         console.print(visible(note), style="dim")
+    if this_canary(result):
+        console.print(f"{wording.GAUSSIAN_CAVEAT} {wording.CEILING_MEANING}", style="dim")
+
+
+def _print_questions(console: Console, lead: Lead) -> None:
+    result, best, headline = lead.result, strongest(lead.result.rows), headline_sentence(lead.result)
+
+    def start(row: Row) -> list[str]:
+        mark = "*" if headline and row is best else ""
+        return [wording.round_label(row), mark + row.attack, floored(row.epsilon_lower, lead.digits)]
+
+    if worst := worst_case(result):
+        console.print(f"{worst.title}, seeing {wording.OBSERVERS[worst.best.observer]}:", style="bold")
+        steps = any(row.composed_steps for row in worst.rows)
+        rows = [[*start(row), f"{row.trials:,}", *[_value(row.composed_steps)] * steps] for row in worst.rows]
+        _print_table(console, ["round", "attack", "ε ≥", "pairs", *["composed steps"] * steps], rows)
+    if canary := this_canary(result):
+        console.print(f"{canary.title}, seeing {wording.OBSERVERS[canary.best.observer]}:", style="bold")
+        console.print(wording.canary_sentence(result.scenario, result.claim), style="dim")
+        rates, hits = list(canary.best.tpr_at_fpr or ()), any(row.tau_hit_rate is not None for row in canary.rows)
+        rows = [
+            [
+                *start(row),
+                *map(floored, (row.epsilon_gaussian, row.epsilon_ceiling)),
+                number(row.auc, 3),
+                *(number((row.tpr_at_fpr or {}).get(rate), 4) for rate in rates),
+                number(row.accuracy, 3),
+                *[number(row.tau_hit_rate, 3)] * hits,
+            ]
+            for row in canary.rows
+        ]
+        headings = ["round", "attack", "ε ≥", "Gaussian\nreading", "ceiling", "AUC", *_rate_headings(rates)]
+        _print_table(console, [*headings, "test\nacc.", *["names\nτ"] * hits], rows)
+    if headline:
+        console.print(f"* {_one_line(headline)}")
 
 
 def _print_cells(console: Console, sweep: SweepResult) -> None:
-    keys = list(sweep.cells[0].settings)
-    rows = []
-    for cell in sweep.cells:
-        figures = ["failed", *["–"] * 6]
-        if result := cell.result:
-            epsilons = (result.claim.epsilon, result.epsilon_lower, result.epsilon_gaussian, result.training.epsilon)
-            figures = [
-                result.verdict,
-                result.claim.covers,
-                *map(number, epsilons),
-                number(result.training.accuracy, 3),
-            ]
-        rows.append([*(str(cell.settings[key]) for key in keys), *figures])
-    headings = [
-        "verdict",
-        "covers",
-        "claimed\nε",
-        "audited\nε ≥",
-        "Gaussian\nreading",
-        "whole\nrun's ε",
-        "model\naccuracy",
-    ]
-    _print_table(console, [*(key.replace(".", ".\n") for key in keys), *headings], rows)
+    results = [cell.result for cell in sweep.cells if cell.result]
+    figures = [_cell_figures(cell.result) if cell.result else {"verdict": "failed"} for cell in sweep.cells]
+    headings = [name for name in _CELL_HEADINGS if any(each.get(name, "–") != "–" for each in figures)]
+    keys = [key.replace(".", ".\n") for key in sweep.cells[0].settings]
+    settings = [[str(cell.settings[key]) for key in sweep.cells[0].settings] for cell in sweep.cells]
+    rows = [[each.get(name, "–") for name in headings] for each in figures]
+    joined = _table(console, [*keys, *headings], map(list.__add__, settings, rows))
+    if (joined.width or 0) <= console.width:
+        console.print(joined)
+    else:
+        for names, part in ((keys, settings), (headings, rows)):
+            _print_table(console, ["#", *names], ([str(place), *row] for place, row in enumerate(part, 1)))
     for cell in sweep.failed:
         console.print(visible(f"{cell.name} failed: {cell.error}"))
-    console.print(f"Each cell's verdict and bounds hold by themselves. {wording.GAUSSIAN_CAVEAT}", style="dim")
+    for name, meaning in _CELL_HEADINGS.items():
+        if meaning and name in headings:
+            console.print(meaning, style="dim")
+    if any(result.refutes for result in results):
+        console.print(wording.REFUTED_BY)
+    for hidden in dict.fromkeys(filter(None, map(unseen, results))):
+        console.print(f"Some claims cover someone who sees {hidden}. Their audits saw less, so expect a gap.")
+    for caveat in ("Each cell's verdict and bounds hold by themselves.", *caveats_of(results)):
+        console.print(caveat, style="dim")
+
+
+def _cell_figures(result: Result) -> dict[str, str]:
+    figures, training = Entry("", {}, result, None, None).figures, result.training
+    digits = digits_apart(result.epsilon_lower, result.claim.epsilon)
+    run = apart(training.epsilon_lower, training.epsilon) if result.claim.covers == "round" else ("–", "–")
+    texts = (
+        f"refuted: {'+'.join(wording.refuted_by(result))}" if result.refutes else result.verdict,
+        f"{number(result.claim.epsilon, digits)}{' run' * (result.claim.covers == 'run')}",
+        floored(figures["epsilon_aimed"], digits),
+        figures["aimed_observer"] or "–",
+        floored(figures["epsilon_canary"], digits),
+        *reversed(run),
+        number(training.accuracy, 3),
+    )
+    return dict(zip(_CELL_HEADINGS, texts, strict=True))
 
 
 def _rate_headings(rates: Iterable[str]) -> list[str]:
-    return [f"TPR at\n{wording.percent(float(rate))} FPR" for rate in rates]
+    return [f"TPR at\n{percent(float(rate))} FPR" for rate in rates]
 
 
 def _value(value: Any) -> str:

@@ -1,37 +1,52 @@
-"""The sentences and figures that the terminal and the page share."""
+"""The sentences that the terminal, the page and the result's notes share."""
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from fedsemi.results.result import Claim, Result, Row, SweepResult
+from fedsemi.core.records import Claim, TrainingSummary
+from fedsemi.report.numbers import number, p_text
+from fedsemi.results.result import AIMED, Result, Row, SweepResult
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
-from fedsemi.stats.looks import FALSE_ALARM_RATE
 
 GAUSSIAN_CAVEAT = "The Gaussian reading is a lower bound only if the mechanism's trade-off curve is Gaussian."
 CEILING_MEANING = "The ceiling is what a perfect attack could certify with these trials."
 GAUSSIAN_LABEL = "Gaussian reading (conditional)"
-_STRONGER_OBSERVERS = {"messages": "each client's own message", "steps": "every step of each client's training"}
+COMPOSED_CAVEAT = (
+    "A composed bound assumes that a step protects no better in other states than in those replayed, and that "
+    "participation is drawn independently."
+)
+CAP_MEANING = (
+    "A bound near 690 for a step is the cap of the arithmetic: there is no noise to speak of, and the true ε may be "
+    "infinite."
+)
+REFUTED_BY = (
+    'A refutation names its test: "round" or "run" where that ε is exceeded, and "curve" where an attack has more '
+    "power than the claim allows. The figures beside it are no pass."
+)
+# The cap is the logarithm of 1e300, less a little where the attack misses some pairs.
+NEAR_CAP = 650
+SCOPES = {"round": "one round", "run": "the whole run"}
+OBSERVERS = {
+    "models": "the global models",
+    "messages": "each client's own message",
+    "steps": "every step of each client's training",
+}
+_TITLES = {"refuted": "Refuted", "not-refuted": "Not refuted", "no-claim": "No claim"}
+_CANARIES = {
+    "update": "an oversized update, made of no data, in a direction in which honest clients hardly move",
+    "natural": "a {unit} like any other, drawn from rows that the training does not use",
+    "mislabelled": "a real {unit}, drawn from rows that the training does not use and given wrong labels",
+    "outlier": "the real {unit} that stands out most among the candidates",
+    "crafted": "a {unit} whose input was optimised so that its clipped update stands out most",
+}
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def number(value: float | None, digits: int = 2) -> str:
-    if value is None:
-        return "–"
-    return f"{value:.3g}" if abs(value) >= 1e5 or 0 < abs(value) < 10**-digits else f"{value:.{digits}f}"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.6g}%"
-
-
-def p_text(p_value: float | None) -> str:
-    return "p < 1e-10" if p_value is not None and p_value < 1e-10 else f"p = {p_value:.2g}"
-
-
 def scope(claim: Claim) -> str:
-    return "the whole run" if claim.covers == "run" else "one round"
+    return SCOPES[claim.covers]
 
 
 def claim_sentence(claim: Claim) -> str:
@@ -44,31 +59,42 @@ def claim_sentence(claim: Claim) -> str:
 
 
 def verdict_title(verdict: str | None) -> str:
-    return {"refuted": "Refuted", "not-refuted": "Not refuted", "no-claim": "No claim"}.get(verdict or "", "Incomplete")
+    return _TITLES[verdict] if verdict else "Incomplete"
 
 
-def verdict_sentence(result: Result) -> str:
+def is_refuted_by_curve(result: Result) -> bool:
+    """Then the bound on ε, set beside the claim, would read as a pass."""
     claim = result.claim
-    bound = f"ε ≥ {number(result.epsilon_lower)} at {percent(result.confidence)} confidence"
-    if result.verdict == "no-claim":
-        return f"There is no claim to test. The audit shows {bound}, at δ = {claim.delta:g}."
-    claimed, p_value = f"the claimed ε = {number(claim.epsilon)}", p_text(result.p_value)
-    if result.exceeded == "epsilon":
-        return f"The system leaks more than it claims: the audit shows {bound}, above {claimed} ({p_value})."
-    if result.exceeded == "curve":
-        return (
-            f"The attack does better than the claimed mechanism allows ({p_value}), so the system is not that "
-            f"mechanism. The audit shows {bound}, which does not by itself exceed {claimed}."
-        )
-    above = claim.epsilon is not None and result.epsilon_lower > claim.epsilon
-    doubt = (
-        f" That is above it, but short of the {percent(FALSE_ALARM_RATE)} level of a refutation: run more trials."
-        * above
-    )
-    return (
-        f"The audit shows {bound}, against {claimed} ({p_value}).{doubt} "
-        "This does not prove the system private: a stronger attack may exist."
-    )
+    return claim.covers in result.refutes and claim.epsilon is not None and result.epsilon_lower <= claim.epsilon
+
+
+def refuted_by(result: Result) -> list[str]:
+    """Which tests refute, in a word each."""
+    return [
+        "curve" if covers == result.claim.covers and is_refuted_by_curve(result) else covers
+        for covers in result.refutes
+    ]
+
+
+def caveats(rows: Sequence[Row], training: TrainingSummary) -> list[str]:
+    """What must be said wherever these bounds are shown."""
+    composed = training.epsilon_lower is not None or any(row.composed_steps for row in rows)
+    capped = any(row.attack == AIMED and row.epsilon_lower >= NEAR_CAP for row in rows)
+    return [COMPOSED_CAVEAT] * composed + [CAP_MEANING] * capped
+
+
+def advice(scenario: Scenario) -> str:
+    """How to get a higher bound."""
+    game = game_of(scenario)
+    # A larger budget would only add chances to stop, each of which costs some of the bound.
+    if scenario.audit.stop_early:
+        return "For a higher bound, turn off audit.stop_early."
+    # Under `replace`, pairs reach half the sensitivity.
+    if scenario.replaces or not (game.replays or AIMED in scenario.audit.attacks):
+        return f"For a higher bound, raise audit.{game.budget}."
+    if AIMED in scenario.audit.attacks:
+        return "For a higher bound, raise audit.pairs."
+    return f'To test the claim at its worst case, add "{AIMED}" to audit.attacks.'
 
 
 def sweep_sentence(sweep: SweepResult) -> str:
@@ -76,10 +102,11 @@ def sweep_sentence(sweep: SweepResult) -> str:
     failed = f" {len(sweep.failed)} of the cells failed." if sweep.failed else ""
     if sweep.p_value is None:
         return f"No finished cell has a claim to test.{failed}"
-    corrected = f"({p_text(sweep.p_value)}, corrected for {count} cells)"
     if sweep.verdict == "refuted":
-        return f"At least one cell leaks more than it claims {corrected}.{failed}"
-    return f"No claim is refuted {corrected}. This does not prove them true.{failed}"
+        return f"At least one cell leaks more than it claims ({p_text(sweep.p_value)}, corrected for {count} cells).{failed}"
+    alone = sum(bool(cell.result and cell.result.verdict == "refuted") for cell in sweep.cells)
+    doubt = f" Taken alone, {alone} would be refuted." if alone else ""
+    return f"No claim is refuted, allowing for {count} cells.{doubt} This does not prove them true.{failed}"
 
 
 def round_label(row: Row) -> str:
@@ -98,12 +125,22 @@ def setting_text(value: Any) -> str:
 
 
 def row_title(row: Row) -> str:
-    return row.attack if row.round is None else f"{row.attack}, round {row.round}"
+    return row.attack if row.round is None else f"{row.attack} in round {row.round}"
 
 
-def stronger_observer(result: Result, scenario: Scenario) -> str | None:
-    """What else the claim lets an observer see, where that is more than the global models."""
-    return None if result.claim.epsilon is None else _STRONGER_OBSERVERS.get(result.claim.observer)
+def canary_sentence(scenario: Scenario, claim: Claim) -> str:
+    if not game_of(scenario).federated:
+        return "The canary is one point in one batch."
+    kind = _CANARIES.get(scenario.canary.kind, "a {unit} that your own code draws").format(unit=claim.unit)
+    when = "may be sampled in every round" if scenario.sampled else "is in one round and in no other"
+    return f"The canary is {kind}. It {when}."
+
+
+def aimed_sentence(claim: Claim) -> str:
+    return (
+        f"The {AIMED} attack gives a {claim.unit} the largest update that clipping allows, and aims its replays at the "
+        "rare outcomes on which ε rests. Real data may leak far less."
+    )
 
 
 def game_sentence(scenario: Scenario) -> str:

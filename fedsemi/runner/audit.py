@@ -126,7 +126,8 @@ class _Audit:
             refuse_if_blown_up(first, last, noised=description.curve is not None)
         stopped_early, rows = self.cut_short or len(readings) < self.analyst.rows, [one.row for one in readings]
         exceeded = "run" in set(refutes) - {claim.covers} or (claim.epsilon is not None and headline > claim.epsilon)
-        notes = outcome_notes(scenario, claim, rows, self.looks, self.look, stopped_early, first, last)
+        training = description.training.model_copy(update=self.training)
+        notes = outcome_notes(scenario, claim, rows, training, self.looks, self.look, stopped_early, first, last)
         gaussian = [reading.corrected_gaussian for reading in readings if reading.corrected_gaussian is not None]
         return Result(
             verdict=verdict,
@@ -137,7 +138,7 @@ class _Audit:
             epsilon_lower=headline,
             epsilon_gaussian=max(gaussian, default=None),
             claim=claim,
-            training=description.training.model_copy(update=self.training),
+            training=training,
             rows=rows,
             findings=[],
             notes=[],

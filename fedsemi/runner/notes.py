@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedsemi.core.records import Claim
+from fedsemi.core.records import Claim, TrainingSummary
 from fedsemi.core.subject import Quality
-from fedsemi.results.result import Row
+from fedsemi.report.wording import advice, caveats
+from fedsemi.results.result import AIMED, Row
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
 
@@ -13,6 +14,7 @@ def outcome_notes(
     scenario: Scenario,
     claim: Claim,
     rows: Sequence[Row],
+    training: TrainingSummary,
     looks: int,
     extension: int,
     stopped_early: bool,
@@ -25,14 +27,16 @@ def outcome_notes(
             "this run, but say little about a model that learns. Lower the learning rates or the noise."
         )
     yield from game_of(scenario).scope(scenario, claim)
-    ceiling = max(rows, key=lambda row: row.epsilon_lower).epsilon_ceiling
-    if claim.epsilon is not None and ceiling is not None and ceiling < claim.epsilon:
-        more = game_of(scenario).budget
-        yield f"With so few {more}, not even a perfect attack could certify the claimed ε. Raise audit.{more}."
+    yield from caveats(rows, training)
+    best = max(rows, key=lambda row: row.epsilon_lower)
+    ceiling = best.epsilon_ceiling
+    if claim.epsilon is not None and ceiling is not None and ceiling < claim.epsilon and not stopped_early:
+        budget = "pairs" if best.attack == AIMED else game_of(scenario).budget
+        yield f"With so few {budget}, not even a perfect attack could certify the claimed ε. {advice(scenario)}"
     if len(rows) > 1:
         yield "Each row's bound holds by itself. The headline and the verdict are corrected for all rows."
     if stopped_early:
-        yield "The audit stopped as soon as the claim was refuted. Further trials or rounds may give a higher bound."
+        yield f"The audit stopped as soon as the claim was refuted. {advice(scenario)}"
     if looks > 1:
         yield f"The bounds and the verdict are corrected for {looks} chances to stop early."
     if extension > 1:

@@ -58,7 +58,7 @@ class Game:
         elif claim.covers == "round":
             source = "It is measured on replays from one training run. " * self.replays
             yield (
-                f"The bound is for a {claim.unit} that is certainly in one round and in no other. {source}"
+                f"A round's bound is for a {claim.unit} that is certainly in that round and in no other. {source}"
                 "It does not bound the whole run's ε, which may count on sampling and be lower."
             )
 

@@ -1,0 +1,76 @@
+"""The two questions that rows answer: what the worst client could leak, and what this canary leaks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fedsemi.core.grouping import grouped
+from fedsemi.report.numbers import floored
+from fedsemi.report.wording import OBSERVERS
+from fedsemi.results.result import AIMED, Result, Row
+
+
+@dataclass(frozen=True)
+class Question:
+    title: str
+    rows: list[Row]
+    epsilon_lower: float
+    """Of its strongest row, but no more than the headline, which is corrected for the choice."""
+
+    @property
+    def best(self) -> Row:
+        return strongest(self.rows)
+
+    @property
+    def by_attack(self) -> dict[str, list[Row]]:
+        return grouped(self.rows, lambda row: row.attack)
+
+    @property
+    def best_of_each(self) -> list[Row]:
+        return [strongest(rows) for rows in self.by_attack.values()]
+
+
+def strongest(rows: Iterable[Row]) -> Row:
+    return max(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian or 0, row.auc or 0))
+
+
+def worst_case(result: Result) -> Question | None:
+    rows = [row for row in result.rows if row.attack == AIMED]
+    return _question(f"What the worst {result.claim.unit} could leak", rows, result)
+
+
+def this_canary(result: Result) -> Question | None:
+    return _question("What this canary leaks", [row for row in result.rows if row.attack != AIMED], result)
+
+
+def unseen(result: Result) -> str | None:
+    """What the claim lets an observer see, if no row saw as much."""
+    claim = result.claim
+    if claim.epsilon is None or any(row.observer == claim.observer for row in result.rows):
+        return None
+    return OBSERVERS[claim.observer]
+
+
+def observer_sentence(result: Result) -> str | None:
+    """Where the claim covers more than the global models."""
+    claim, worst, canary = result.claim, worst_case(result), this_canary(result)
+    if claim.epsilon is None or claim.observer == "models":
+        return None
+    covered = f"The claim covers someone who sees {OBSERVERS[claim.observer]}."
+    if not worst or unseen(result):
+        seen = OBSERVERS[(worst.best if worst else result.rows[0]).observer]
+        return (
+            f"{covered} This audit saw no more than {seen}, so a gap to the claim does not show that less noise "
+            f'would do. The attack "{AIMED}" with audit.observer = "auto" sees all that the claim covers.'
+        )
+    covered += f" Seeing that, {AIMED} certifies ε ≥ {floored(worst.epsilon_lower)}."
+    models = f'audit.observer = "models" shows what the worst {claim.unit} leaks through global models'
+    if not canary:
+        return f"{covered} Setting {models}."
+    return (
+        f"{covered} Seeing global models alone, {canary.best.attack} certifies ε ≥ {floored(canary.epsilon_lower)} "
+        f"for this canary. Part of that gap is the attack's: {models}."
+    )
+
+
+def _question(title: str, rows: list[Row], result: Result) -> Question | None:
+    return Question(title, rows, min(strongest(rows).epsilon_lower, result.epsilon_lower)) if rows else None
