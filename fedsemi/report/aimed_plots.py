@@ -1,5 +1,7 @@
 """The plots of an aimed audit: one round's certified curve, and the ε of the rounds so far."""
 
+import math
+
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
@@ -7,6 +9,7 @@ from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, GREY, INK, Canvas, Plot, house_style, tick_decades
 from fedsemi.report.lead import Lead
 from fedsemi.report.questions import worst_case
+from fedsemi.report.violation import allowed_at, with_corners
 from fedsemi.results.result import AIMED, Result, Row
 from fedsemi.stats import Floats
 
@@ -33,13 +36,13 @@ def aimed_plots(lead: Lead) -> list[Plot]:
 def _curve(result: Result, row: Row, certified: tuple[Floats, Floats]) -> Plot:
     claimed = result.claimed_curve()
     canvas = Canvas((1.7, 0.75) if claimed else (2.6,))
-    fprs = claimed[0][claimed[0] > 0] if claimed else np.geomspace(_LEAST_FPR, 1, _POINTS)
+    fprs = with_corners(np.geomspace(_LEAST_FPR, 1, _POINTS), certified)
     panel, tprs, low = canvas.panels[0], np.interp(fprs, *certified), fprs[0]
     panel.set(xscale="log", yscale="log", xlim=(low, 1), ylim=(low, 2), ylabel="true-positive rate")
     canvas.explain("certified", panel.plot(fprs, tprs, color=INK))
-    caption = f"Round {row.round}. Some test is certain to reach the black curve, at the stated confidence."
+    caption = f"Round {row.round}. At the stated confidence, an attack reaches at least the black curve."
     if claimed:
-        allowed, lower = claimed[1][claimed[0] > 0], canvas.panels[1]
+        allowed, lower = allowed_at(fprs, claimed), canvas.panels[1]
         canvas.explain("claimed limit", panel.plot(fprs, allowed, "--", color=CLAIM))
         # On so many decades, a violation of a few percent does not show.
         ratio = tprs / allowed
@@ -48,15 +51,15 @@ def _curve(result: Result, row: Row, certified: tuple[Floats, Floats]) -> Plot:
         lower.fill_between(fprs, 1, np.maximum(ratio, 1), color=CLAIM, alpha=0.25, lw=0)
         lower.set(xscale="log", xlim=(low, 1), ylabel="÷ limit")
         if ratio.max() > _LOG_FROM_RATIO:
+            top = 10.0 ** math.floor(math.log10(ratio.max()))
             lower.set(yscale="log", ylim=(0.5, 2 * ratio.max()))
-            tick_decades(lower.yaxis, 1, 2 * ratio.max(), most=3)
+            lower.minorticks_off()
+            lower.set_yticks([1, top], ["1", f"{top:g}"])
         else:
             lower.set_ylim(0, 1.25 * ratio.max(initial=1))
             lower.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         panel.tick_params(labelbottom=False)
-        caption += (
-            " The lower panel divides it by the claimed limit: near 1 the claim is tight, and above 1 it is passed."
-        )
+        caption += " The lower panel divides it by the claimed limit: near 1 the claim is tight, and above 1 the attack exceeds it."
     canvas.explain("guessing", panel.plot([low, 1], [low, 1], ":", color=GREY))
     for axis in (panel.yaxis, *(each.xaxis for each in canvas.panels)):
         tick_decades(axis, low, 1)

@@ -86,6 +86,9 @@ class Configuration:
         values = [entry.figures[figure] for entry in self.entries if entry.figures[figure] is not None]
         return Spread(fmean(values), min(values), max(values)) if values else None
 
+    def refutes(self, covers: str) -> bool:
+        return any(covers in entry.result.refutes for entry in self.entries if entry.result)
+
     def digits(self, lower: str, claimed: str) -> int:
         low, high = self.spread(lower), self.spread(claimed)
         return digits_apart(low.mean if low else None, high.mean if high else None)

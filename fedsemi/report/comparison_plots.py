@@ -69,12 +69,12 @@ class ComparisonPlots:
             points = [point for point in found if kind != "audited" or point.x.mean < wording.NEAR_CAP]
             if not utility or not points:
                 continue
-            canvas, front = Canvas(), pareto_front(points, utility)
+            canvas, front = Canvas(), pareto_front([each for each in points if not each.configuration.refuted], utility)
             panel = canvas.panels[0]
             for point in front:
                 self.fronts[point.configuration].append(kind)
             self._scatter(canvas, points, may_be_logarithmic=kind != "audited")
-            corners = np.array([(point.x.mean, point.y.mean) for point in front]).T
+            corners = np.array([(point.x.mean, point.y.mean) for point in front]).reshape(-1, 2).T
             ring: dict[str, Any] = {"marker": "o", "ms": 11, "mfc": "none", "mew": 0.8}
             canvas.explain(
                 "Pareto front", panel.plot(*corners, color=GREY, lw=1, drawstyle="steps-post", zorder=1.8, **ring)
@@ -84,11 +84,12 @@ class ComparisonPlots:
                 level = max(unclaimed) if utility == "accuracy" else min(unclaimed)
                 canvas.explain("best with no claim", [panel.axhline(level, color=INK, linestyle=":", lw=1)])
             panel.set(xlabel=f"{label} for {scope}", ylabel=f"test {utility}")
-            caption = (
-                f"{_whose(epsilon, group)} It is a lower bound: a point can lie to the left because the attack on it is "
-                f"weak.{' Bounds at the cap of the arithmetic are left out.' * (len(points) < len(found))}"
-                if kind == "audited"
-                else f"On the Pareto front, no other configuration has a better {utility} without a higher ε."
+            caption = f"On the Pareto front, no other configuration has a better {utility} without a higher ε."
+            if kind == "audited":
+                caption = f"{_whose(epsilon, group)} A point can lie to the left because the attack on it is weak."
+                caption += " Bounds at the cap of the arithmetic are left out." * (len(points) < len(found))
+            caption += " A refuted configuration is never on the front." * any(
+                point.configuration.refuted for point in points
             )
             yield canvas.finish(f"{utility}-{kind}-{suffix}", f"Test {utility} against {label}", caption)
 

@@ -74,6 +74,15 @@ class Lead:
         """For the rows' bounds, so that they read like the headline."""
         return digits_apart(self.result.epsilon_lower, self.result.claim.epsilon)
 
+    def source(self, covers: Covers) -> str:
+        """Of the certified figure."""
+        result, worst = self.result, f"the worst {self.result.claim.unit}"
+        if covers != result.claim.covers:
+            return f"For {worst}, composed of {result.training.composed_steps:,} steps."
+        row = self.violation.row if self.violation else strongest(result.rows)
+        composed = f", composed of {row.composed_steps:,} steps" if row.composed_steps else ""
+        return f"For {worst if row.attack == AIMED else 'this canary'}, by {wording.row_title(row)}{composed}."
+
     def _standing(self, covers: Covers, lower: float, claimed: float | None) -> Standing:
         result, subject, (low, high) = self.result, self._subject(covers), apart(lower, claimed)
         if claimed is None:
@@ -83,14 +92,14 @@ class Lead:
             return self._refuted(covers, lower, claimed)
         if covers == "run" and result.refutes:
             sentence = f"{subject}'s claimed ε rests on the refuted claim for a round, so do not rely on it."
-            return Standing(covers, "In doubt", f"ε ≥ {low}", sentence)
+            return Standing(covers, "In doubt", f"ε ≥ {low}", sentence, f"Its true ε is at least {low}.")
         if lower > claimed:
             sentence = f"{subject}'s ε appears to be at least {low}, above the claimed {high}."
             remark = f"That is short of a refutation, and may be chance. {wording.advice(result.scenario)}"
             return Standing(covers, "In doubt", f"ε ≥ {low}", sentence, remark)
         label, remark = self._tightness(covers, lower, claimed)
         sentence = f"{subject}'s true ε is between {low} and {high}, if the claim holds."
-        return Standing(covers, label, f"{low} ≤ ε ≤ {high}", sentence, remark)
+        return Standing(covers, "Not refuted" if result.refutes else label, f"{low} ≤ ε ≤ {high}", sentence, remark)
 
     def _tightness(self, covers: Covers, lower: float, claimed: float) -> tuple[str, str]:
         share = share_text(lower, claimed) if claimed else "all"
@@ -101,8 +110,9 @@ class Lead:
             remark = f"The audit certifies {share} of the claim. The rest may be slack in the claim, or in the audit."
             return "Not refuted", remark
         return "Too weak to say", (
-            f"The audit is too weak to say whether the claim holds: it certifies only {share} of it. {advice}".strip()
-        )
+            f"The audit is too weak to say whether the claim holds: it certifies only {share} of it. "
+            f"The claim may also be loose. {advice}"
+        ).strip()
 
     def _refuted(self, covers: Covers, lower: float, claimed: float) -> Standing:
         opening, (low, high) = f"{self._subject(covers)} leaks more than is claimed", apart(lower, claimed)

@@ -161,4 +161,4 @@ def _claim_line(canvas: Canvas, result: Result, top: float, draw: Callable[..., 
 
 
 def _no_pass(result: Result) -> str:
-    return " A bound below the line is no pass: the claim is refuted." * bool(result.refutes)
+    return " A bound below the line does not clear the claim, which is refuted." * wording.is_refuted_by_curve(result)

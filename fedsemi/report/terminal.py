@@ -136,7 +136,8 @@ def _table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[st
 
 def _print_run(console: Console, lead: Lead) -> None:
     result, training = lead.result, lead.result.training
-    console.print(" ".join(lead.details))
+    for detail in lead.details:
+        console.print(visible(detail))
     for standing in lead.standings[1:]:
         console.print(f"\n{standing.sentence} {standing.remark}".rstrip())
     for finding in result.findings:
@@ -197,7 +198,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
     results = [cell.result for cell in sweep.cells if cell.result]
     figures = [_cell_figures(cell.result) if cell.result else {"verdict": "failed"} for cell in sweep.cells]
     headings = [name for name in _CELL_HEADINGS if any(each.get(name, "–") != "–" for each in figures)]
-    keys = [key.replace(".", ".\n") for key in sweep.cells[0].settings]
+    keys = [key.replace(".", ".\n").replace("_", "_\n") for key in sweep.cells[0].settings]
     settings = [[str(cell.settings[key]) for key in sweep.cells[0].settings] for cell in sweep.cells]
     rows = [[each.get(name, "–") for name in headings] for each in figures]
     joined = _table(console, [*keys, *headings], map(list.__add__, settings, rows))
@@ -212,7 +213,7 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
         if meaning and name in headings:
             console.print(meaning, style="dim")
     if any(result.refutes for result in results):
-        console.print(wording.REFUTED_BY)
+        console.print(f"✗ marks a refuted claim. {wording.REFUTED_BY}")
     for hidden in dict.fromkeys(filter(None, map(unseen, results))):
         console.print(f"Some claims cover someone who sees {hidden}. Their audits saw less, so expect a gap.")
     for caveat in ("Each cell's verdict and bounds hold by themselves.", *caveats_of(results)):
@@ -222,14 +223,16 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
 def _cell_figures(result: Result) -> dict[str, str]:
     figures, training = Entry("", {}, result, None, None).figures, result.training
     digits = digits_apart(result.epsilon_lower, result.claim.epsilon)
-    run = apart(training.epsilon_lower, training.epsilon) if result.claim.covers == "round" else ("–", "–")
+    whole = result.claim.covers == "run"
+    run_lower, run_claim = ("–", "–") if whole else apart(training.epsilon_lower, training.epsilon)
     texts = (
         f"refuted: {'+'.join(wording.refuted_by(result))}" if result.refutes else result.verdict,
-        f"{number(result.claim.epsilon, digits)}{' run' * (result.claim.covers == 'run')}",
+        "✗" * (result.claim.covers in result.refutes) + number(result.claim.epsilon, digits) + " run" * whole,
         floored(figures["epsilon_aimed"], digits),
         figures["aimed_observer"] or "–",
         floored(figures["epsilon_canary"], digits),
-        *reversed(run),
+        "✗" * ("run" in result.refutes and not whole) + run_claim,
+        run_lower,
         number(training.accuracy, 3),
     )
     return dict(zip(_CELL_HEADINGS, texts, strict=True))

@@ -24,7 +24,7 @@ CAP_MEANING = (
 )
 REFUTED_BY = (
     'A refutation names its test: "round" or "run" where that ε is exceeded, and "curve" where an attack has more '
-    "power than the claim allows. The figures beside it are no pass."
+    "power than the claim allows. A bound below a refuted claim does not clear it."
 )
 # The cap is the logarithm of 1e300, less a little where the attack misses some pairs.
 NEAR_CAP = 650
@@ -103,7 +103,8 @@ def sweep_sentence(sweep: SweepResult) -> str:
     if sweep.p_value is None:
         return f"No finished cell has a claim to test.{failed}"
     if sweep.verdict == "refuted":
-        return f"At least one cell leaks more than it claims ({p_text(sweep.p_value)}, corrected for {count} cells).{failed}"
+        corrected = f"{p_text(sweep.p_value)}, corrected for {count} cells"
+        return f"At least one cell leaks more than it claims ({corrected}).{failed}"
     alone = sum(bool(cell.result and cell.result.verdict == "refuted") for cell in sweep.cells)
     doubt = f" Taken alone, {alone} would be refuted." if alone else ""
     return f"No claim is refuted, allowing for {count} cells.{doubt} This does not prove them true.{failed}"
