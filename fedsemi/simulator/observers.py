@@ -69,8 +69,8 @@ class ObservedRun(SimulatorRun):
         released = auditor.released(round_, auditor.last_round(round_, self.plan.horizon))
         weights: dict[int, float] = {}
         for window, steps in auditor.seen_windows(released, round_):
-            for step, weight in steps.items():
-                weights[step] = weights.get(step, 0.0) + weight * window.weight(round_) / window.noise
+            for place, weight in steps.items():
+                weights[place] = weights.get(place, 0.0) + weight * window.weight(round_) / window.noise
         released = released[: max(weights) + 2]
         played = range(released[0] + 1, released[-1] + 1)
         # At record level the other clients' noise is part of every release, so they train.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ class _Noise:
 
     def is_odd(self) -> bool:
         """Whether its shape is clearly not Gaussian, which no fit could improve on."""
-        return abs(np.mean(self._kurtoses) - 3) > _CLEARLY * math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
+        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
 
 
 def _weak_subspaces(variances: Tensor, sizes: list[int]) -> Iterator[Aim]:

@@ -59,7 +59,7 @@ class AimedPairs:
         # Scaled first, so that no square overflows or underflows.
         axes = views / largest
         axes[~(largest.isfinite() & (largest > 0))[:, 0]] = 1
-        return axes.div_(_lengths(axes)).to(axes.dtype if views.shape[1] < _FEW_DIMENSIONS else torch.float32)
+        return axes.div_(_lengths(axes))
 
 
 def pair_seconds(step: Step) -> float:

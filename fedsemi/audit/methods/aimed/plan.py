@@ -71,7 +71,8 @@ class Planner:
         default = int(np.clip(affordable, _LEAST_DEFAULT_PAIRS, MOST_DEFAULT_PAIRS))
         pairs, first = self.pairs or default, self._calibrate(step, usual)
 
-        scanned, scan, groups = [], np.zeros((0, 0)), []
+        scanned: list[int] = []
+        scan, groups = np.zeros((0, 0)), []
         if eligible and (composes or may_move):
             scanned, scan = self._scan(eligible, first.aim)
         means = dict(zip(scanned, scan.mean(1).tolist() if scanned else [], strict=True))
