@@ -92,7 +92,7 @@ class Rate:
 class Participation:
     """How the auditing client takes part in a run, as measured on the subject's own samplers."""
 
-    rounds: Sequence[int]
+    rounds: list[int]
     """Those that it can be in."""
     rate: Rate | None = None
     """At which it is drawn, afresh in each of them. None if it is in all for certain."""

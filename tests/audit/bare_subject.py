@@ -52,7 +52,7 @@ class BareRun(TrainingRun):
     def participation(self, observer):
         draws = 10**6
         hits = int(np.random.default_rng(self.auditor.seed).binomial(draws, self.rate))
-        return Participation(range(1, self.auditor.rounds + 1), Rate(hits, draws) if self.rate < 1 else None)
+        return Participation([*range(1, self.auditor.rounds + 1)], Rate(hits, draws) if self.rate < 1 else None)
 
 
 @dataclass
