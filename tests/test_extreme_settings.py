@@ -9,7 +9,7 @@ from small import SMALL, TINY
 
 import fedsemi
 from fedsemi import AuditError, InputError
-from fedsemi.stats.accounting import Exposure
+from fedsemi.stats.accounting import GaussianReleases
 
 ADAM, ADAPTIVE, RECORDS = (
     {"server.optimizer": "fedadam"},
@@ -71,11 +71,11 @@ def test_check_refuses_a_value_out_of_range():
 
 
 def test_the_closed_form_for_little_noise_meets_the_accountant():
-    below, above = (Exposure(noise, 30, 0.1).epsilon(1e-5) for noise in (0.00093, 0.00094))
+    below, above = (GaussianReleases(noise, 30, 0.1).epsilon(1e-5) for noise in (0.00093, 0.00094))
     assert above <= below <= 1.05 * above
 
 
 @given(st.floats(-8.9, -3.2), st.integers(1, 10**7), st.floats(1e-6, 1))
 def test_less_noise_never_claims_more(log_noise, count, rate):
-    less, more = (Exposure(factor * 10**log_noise, count, rate) for factor in (1, 1.01))
+    less, more = (GaussianReleases(factor * 10**log_noise, count, rate) for factor in (1, 1.01))
     assert 0 <= more.epsilon(1e-5) <= less.epsilon(1e-5) <= less.unsampled.epsilon(1e-5) < math.inf

@@ -8,15 +8,17 @@ from small import CPU
 
 import fedsemi
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.simulator.batches import Batch, Shards
-from fedsemi.simulator.local import LocalTraining, Schedule, fastest_trainer
-from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
-from fedsemi.simulator.trainer import StepPrivacy
+from fedsemi.core.shards import Shards
+from fedsemi.core.training import Schedule
+from fedsemi.core.usercode import load_object
 from fedsemi.runner.inputs import InputCache
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.load import read_draft
-from fedsemi.core.usercode import load_object
+from fedsemi.simulator.batches import Batch
+from fedsemi.simulator.local import LocalTraining, fastest_trainer
+from fedsemi.simulator.loop_trainer import LoopTrainer
 
 CODE = """
 import torch
@@ -345,7 +347,9 @@ def test_uneven_and_one_class_clients_train_as_they_would_alone(scenario, tmp_pa
     settings = scenario("softmax") | {"data": {"source": "a.npz"}}
     inputs = inputs_of(settings)
     split, model = inputs.split, inputs.model
-    shards = Shards.single(torch.tensor(split.features), torch.tensor(split.labels)).dealt(split.clients)
+    shards = Shards.single(torch.tensor(split.features), torch.tensor(split.labels)).dealt(
+        split.clients.rows, split.clients.offsets
+    )
     local, start = LocalTraining(fastest_trainer(model), Schedule(50, 2), 0.1), model.parameters_of(model.module)[None]
     everyone = torch.arange(len(sizes))
     alone = torch.cat([local.updates(start, shards, client, None) for client in everyone.split(1)])

@@ -20,10 +20,11 @@ from matplotlib.image import imread
 from outcomes import contents
 
 import fedsemi
+from fedsemi.core.records import Claim, Finding, TrainingSummary
 from fedsemi.report.comparison import Point, Spread, compared_entries, configurations, pareto_front
 from fedsemi.report.evidence import histogram_of, read_evidence
 from fedsemi.report.write import rebuild_report, write_run_report, write_sweep_report
-from fedsemi.results.result import Claim, Finding, Result, Row, SweepCell, SweepResult, Timing, Training, scores_path
+from fedsemi.results.result import Result, Row, SweepCell, SweepResult, Timing, scores_path
 from fedsemi.runner.folder import write_scenario
 from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.scenario.load import Draft
@@ -66,7 +67,9 @@ def made_up_run(
         "confidence": 0.95,
         "epsilon_lower": bound,
         "claim": Claim(epsilon=claim, delta=1e-5, unit=unit, neighbours="add-remove", covers=covers),
-        "training": Training(epsilon=claim and claim * (1 if covers == "run" else 3), accuracy=accuracy, loss=loss),
+        "training": TrainingSummary(
+            epsilon=claim and claim * (1 if covers == "run" else 3), accuracy=accuracy, loss=loss
+        ),
         "rows": rows,
         "findings": [],
         "notes": ["A note."],

@@ -57,7 +57,7 @@ def test_all_problems_are_reported_at_once(tmp_path):
         ({"privacy.noise_multiplier": 1, "privacy.target_epsilon": 3}, "Keep one"),
         ({"privacy.epsilon": 3}, "target_epsilon"),
         ({"privacy.mechanism": "ftrl", "training.sampling": "poisson"}, "cyclic"),
-        ({"privacy.mechanism": "distributed", "training.sampling": "poisson"}, "fixed cohort"),
+        ({"privacy.mechanism": "distributed", "training.sampling": "poisson"}, 'holds for "fixed" or "cyclic" alone'),
         ({"privacy.mechanism": "distributed", "privacy.min_survivors": 11}, "abort"),
         ({"privacy.mechanism": "distributed", "privacy.min_survivors": 8, "training.dropout": 0.5}, "95% of rounds"),
         ({"audit.rounds": [0]}, "counted from 1"),

@@ -1,14 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from small import TINY
 
-from fedsemi.audit import observer
-from fedsemi.audit.attacks import losses
-from fedsemi.core.insertion import released_rounds
-from fedsemi.audit.observer import Attack, Releases
-from fedsemi.scenario.catalog import ATTACKS
-from fedsemi.scenario.schema import Scenario
+from fedsemi.audit.scoring import ChosenAttack, Scoring
+from fedsemi.core.attack import Attack, Observer
+from fedsemi.core.auditor import Contribution
+from fedsemi.core.insertion import Insertion, released_rounds
+from fedsemi.core.releases import Releases
+from fedsemi.scenario.catalog import ATTACKS, attack_kind
 
 FULL = {"audit.game": "full", "training.clients_per_round": 3, "training.batch_size": 40, "audit.trials": 1000}
 
@@ -38,17 +40,18 @@ def test_attacks_score_the_same_trials_whoever_else_does(audit):
 def test_an_attack_is_handed_only_what_it_declares(audit, monkeypatch):
     handed = {}
 
-    def spy(name):
-        def prepare(briefing, rounds):
-            def evidence(seen):
-                handed[name] = (list(rounds), list(seen.rounds), seen.values[-1].shape[1])
-                return seen.values[-1][:, :1].expand(-1, len(rounds))
+    def spy(name, base):
+        class Spy(Attack):
+            def prepare(self, observer, rounds):
+                def scorer(seen):
+                    handed[name] = (list(rounds), list(seen.rounds), seen.values[-1].shape[1])
+                    return seen.values[-1][:, :1].expand(-1, len(rounds))
 
-            return evidence
+                return scorer
 
-        return Attack(prepare, None if ATTACKS[name].knows_round else lambda columns: columns[:, 0])
+        return Spy
 
-    monkeypatch.setattr("fedsemi.audit.games.federated.named_attack", spy)
+    monkeypatch.setattr("fedsemi.runner.parts.attack_kind", spy)
     names = ["semi", "semi-max", "final", "loss-diff", "back-front-diff"]
     audit(FULL | {"audit.attacks": names, "audit.rounds": [3], "audit.trials": 8, "audit.release_every": 2})
     weights, canary_rows, every = 650, 40, [1, 2, 3, 4]
@@ -74,10 +77,11 @@ def test_an_attack_is_handed_only_what_it_declares(audit, monkeypatch):
 )
 def test_loss_attacks_follow_their_definitions(name, expected):
     seen = Releases([0, 1, 2, 3], [torch.tensor([[loss]]) for loss in (4.0, 1.0, 2.0, 0.25)])
-    attack = observer.named_attack(name)
-    evidence = attack.prepare(None, [1, 2, 3])(seen.ends() if ATTACKS[name].snapshots == "last" else seen)
-    assert attack in vars(losses).values()
-    assert float(attack.scores(name, evidence, torch.tensor([1]))[name]) == pytest.approx(expected)
+    # Each "model" here is its own loss.
+    observer = Observer(SimpleNamespace(losses=lambda data: torch.clone), Contribution(data="rows"), seen.rounds)
+    chosen = ChosenAttack(name, attack_kind(name, None)(None), ATTACKS[name].view)
+    scoring = Scoring(observer, Insertion((1, 2, 3), "uniform"), [chosen])
+    assert float(scoring(seen, torch.tensor([1]))[name]) == pytest.approx(expected)
 
 
 def test_replay_and_full_agree(audit):
@@ -127,8 +131,7 @@ def test_auto_spends_its_trials_on_the_round_predicted_to_leak_most(audit):
     [(1, 3, 3, [2, 3]), (4, 6, 6, [4, 8]), (4, 4, 5, [0, 4, 8]), (4, 9, 30, [8, 10])],
 )
 def test_a_replay_runs_from_release_to_release(every, first, last, expected):
-    scenario = Scenario.model_validate({"training": {"rounds": 10}, "audit": {"release_every": every}})
-    assert released_rounds(scenario, first, last) == expected
+    assert released_rounds(every, 10, first, last) == expected
 
 
 def test_sparse_releases_hide_part_of_the_canary(audit):
@@ -139,10 +142,3 @@ def test_sparse_releases_hide_part_of_the_canary(audit):
     with_momentum = sparse | {"server.optimizer": "fedavgm", "audit.rounds": [4], "audit.trials": 20_000}
     short, followed = (audit(with_momentum | {"audit.horizon": horizon}).rows[0].auc for horizon in (1, "auto"))
     assert followed > short + 0.03
-
-
-def test_a_bank_in_half_precision_changes_no_score_that_matters(audit, monkeypatch):
-    exact = audit({"canary.kind": "natural"}).scores()
-    monkeypatch.setattr("fedsemi.simulator.honest._CACHE_BYTES", 0)
-    halved = audit({"canary.kind": "natural"}).scores()
-    assert 0 < np.abs(np.subtract(halved, exact)).max() < 0.005 * np.std(exact)

@@ -6,10 +6,11 @@ import pytest
 from scipy import stats
 from small import TINY
 
-from fedsemi.simulator.mechanisms.base import Mechanism
-from fedsemi.simulator.mechanisms.central import Central
 from fedsemi.core.sampling import Sampler
-from fedsemi.runner import builtin
+from fedsemi.simulator.mechanisms.central import Central
+from fedsemi.simulator.mechanisms.distributed import Distributed
+from fedsemi.simulator.mechanisms.local import Local
+from fedsemi.simulator.system import System
 
 OPTIMISERS = ["fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad"]
 ALONE = {"training.clients_per_round": 1, "training.sampling": "fixed"}
@@ -30,12 +31,12 @@ def tight(mechanism, **more):
 
 def weaken(monkeypatch, share):
     """The claim stays, and the system adds this share of the noise."""
-    system_of = builtin.System.of
+    system_of = System.of
 
     def weakened(mechanism, *parts):
         return system_of(replace(mechanism, noise_multiplier=share * mechanism.noise_multiplier), *parts)
 
-    monkeypatch.setattr(builtin.System, "of", weakened)
+    monkeypatch.setattr(System, "of", weakened)
 
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
@@ -69,7 +70,7 @@ def test_dropouts_take_their_noise_with_them(audit, monkeypatch):
     settings = tight("distributed", **{"training.dropout": 0.4, "privacy.min_survivors": 3})
     assert audit(settings).verdict == "not-refuted"
     # A claim that counts on the whole cohort's noise is false.
-    monkeypatch.setattr("fedsemi.simulator.mechanisms.shares.Distributed.exposures", Mechanism.exposures)
+    monkeypatch.setattr(Distributed, "claimed_multiplier", Local.claimed_multiplier)
     assert audit(settings).verdict == "refuted"
 
 

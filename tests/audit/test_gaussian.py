@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fedsemi.audit.attacks.paper import replacement_pair
 from fedsemi.audit.attacks.semi import mixed
 from fedsemi.core.gaussian import GaussianPair, Spectrum
 
@@ -34,7 +33,7 @@ def test_the_log_ratio_is_that_of_two_densities(rows, size, absent, noise, seed)
 
 def test_the_papers_formula():
     unit_variance = Spectrum(torch.zeros(0, 1), torch.zeros(0), floor=1.0)
-    ratio = replacement_pair(unit_variance, 10).log_ratio(torch.tensor([[3.0]]))
+    ratio = GaussianPair.of_replacement(unit_variance, 10).log_ratio(torch.tensor([[3.0]]))
     assert float(ratio(torch.tensor([[10 * 0.7]]))) == pytest.approx(1.613791, abs=1e-5)
 
 

@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsemi.data.settings import Data
 from fedsemi.data.split import load_split
-from fedsemi.scenario.inputs import Data, Model, resolve_data
+from fedsemi.models.settings import ModelSettings
+from fedsemi.scenario.inputs import resolve_data
 
 
 @pytest.fixture
@@ -13,7 +15,7 @@ def load(tmp_path):
     """The split of a source in the test's folder."""
 
     def load(source, **keys):
-        return load_split(resolve_data(Data(source=source, **keys), Model()), tmp_path, 0)
+        return load_split(resolve_data(Data(source=source, **keys), ModelSettings()), tmp_path, 0)
 
     return load
 

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from fedsemi.data import download, sources
 from fedsemi.core.errors import InputError
+from fedsemi.data import download, sources
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pickle
 import numpy as np
 import pytest
 
-from fedsemi.data.limits import MAX_FILE_BYTES
 from fedsemi.core.errors import InputError
+from fedsemi.data.limits import MAX_FILE_BYTES
 
 X, Y = np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 3
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsemi.core.errors import InputError
 from fedsemi.data import limits
 from fedsemi.data.scores import read_scores
 from fedsemi.data.text import read_text
-from fedsemi.core.errors import InputError
 
 
 def without_blanks(frame, path):

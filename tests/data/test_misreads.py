@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsemi.core.errors import InputError
 from fedsemi.data.table import from_cells
 from fedsemi.data.totals import refuse_sums
-from fedsemi.core.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsemi.data.scores import read_scores
 from fedsemi.core.errors import InputError
+from fedsemi.data.scores import read_scores
 
 
 def scores_of(folder, content):

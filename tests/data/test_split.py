@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsemi.data.dataset import Dataset
+from fedsemi.data.settings import Data
 from fedsemi.data.split import split_dataset
-from fedsemi.scenario.inputs import Data
 
 
 def owned(sizes, seed=0, **keys):

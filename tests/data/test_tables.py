@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsemi.data import limits
 from fedsemi.core.errors import InputError
+from fedsemi.data import limits
 
 
 def grouped(value):

@@ -30,7 +30,10 @@ def test_the_quickstart_layout_is_audited_as_it_is(run, app, tmp_path, monkeypat
     files = {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
     sound, faulty = run(scenario), run(scenario, configured(noise_multiplier=0.2, batch_size=32))
     assert (sound.verdict, kinds(sound), sound.scenario.training.rounds) == ("not-refuted", {"metrics"}, 3)
-    assert "'train_loss' of training, 'eval_loss' of evaluation, 'eval_acc'" in sound.findings[0].message
+    assert (
+        "'train_loss' of training, 'eval_loss' of evaluation, 'eval_acc'"
+        in sound.worded(show_data=True).findings[0].message
+    )
     assert sound.rows[0].auc > 0.6
     assert (faulty.verdict, kinds(faulty)) == ("refuted", {"metrics", "noise"})
     assert {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")} == files

@@ -10,9 +10,9 @@ from small import SMALL, TINY, small_subject
 
 import fedsemi
 from fedsemi import InputError
-from fedsemi.simulator.system import System
-from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.core.seeds import seeded_globals
+from fedsemi.scenario.catalog import ATTACKS
+from fedsemi.simulator.system import System
 
 FEW = {"audit.trials": 8, "audit.reference_size": 20, "training.rounds": 2, "training.clients_per_round": 2}
 PATHS = {
@@ -124,7 +124,7 @@ def test_crafted_differentiates_recurrent_layers_without_cudnn(audit, own):
 
 def test_a_loss_module_follows_the_model_and_the_users_own_stays(own):
     subject = small_subject(own | OWN["loss"])
-    system = System.of(subject.mechanism, subject.inputs.model, subject.inputs.split, torch.device("meta"))
+    system = System.of(subject.mechanism, subject.inputs.model, subject.server, 0, torch.device("meta"))
     assert system.model.loss.function.weight.is_meta and sys.modules["device_nets"].weighted.weight.is_cpu
 
 

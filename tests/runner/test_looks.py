@@ -3,41 +3,41 @@
 import numpy as np
 import pytest
 from scipy import stats
-from small import TINY, small_subject
+from small import TINY
 
 from fedsemi import epsilon_lower_bound
+from fedsemi.core.method import Evidence
 from fedsemi.runner.analysis import Analyst
-from fedsemi.stats.accounting import Guarantee
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian
-from fedsemi.stats.looks import Looks
+from fedsemi.stats.looks import stopping_points
 
 RUNS = 120
-CLAIM = Guarantee(4.377, 1e-5, Gaussian(1.0), "client", "add-remove", "round")
 
 
-def analyst(rows, looks):
-    return Analyst(small_subject().scenario, CLAIM, rows, looks.share)
+def analyst(rows):
+    return Analyst(Gaussian(1.0), delta=1e-5, confidence=0.95, rows=rows, look_share=1.0)
 
 
 def test_false_alarm_rate_of_the_headline_over_many_rows():
-    rng, reader, corrected, pointwise = np.random.default_rng(0), analyst(12, Looks((200,))), 0, 0
+    rng, reader, corrected, pointwise = np.random.default_rng(0), analyst(12), 0, 0
     for _ in range(RUNS):
         rows = [TrialScores(*rng.normal(size=(2, 200))) for _ in range(12)]
         best = min(rows, key=lambda scores: scores.p_value(Gaussian(0.0)))
-        reading = reader.read(best, "semi", 1, None, None, {})
+        reading = reader.read(Evidence("semi", 1, best, {}), None)
         corrected, pointwise = corrected + (reading.corrected_epsilon > 0), pointwise + (reading.row.epsilon_lower > 0)
     assert corrected <= stats.binom.ppf(0.999, RUNS, 0.05) < pointwise
 
 
 def test_false_alarm_rate_of_early_stopping():
-    rng, looks = np.random.default_rng(1), Looks.planned(8000, stop_early=True)
-    assert looks.counts == (250, 500, 1000, 2000, 4000, 8000)
-    reader, smallest = analyst(1, looks), []
+    rng, counts = np.random.default_rng(1), stopping_points(8000, stop_early=True)
+    assert counts == (250, 500, 1000, 2000, 4000, 8000)
+    reader, smallest = analyst(1), []
     for _ in range(RUNS):
         absent, present = rng.normal([[0], [1]], size=(2, 8000))
-        smallest.append(min(reader.p_value(TrialScores(absent[:count], present[:count])) for count in looks.counts))
-    corrected, uncorrected = (np.sum(np.array(smallest) * factor < 0.1) for factor in (1, looks.share))
+        looks = [TrialScores(absent[:count], present[:count]) for count in counts]
+        smallest.append(min(reader.p_value(Evidence("semi", 1, one, {}, looks=len(counts))) for one in looks))
+    corrected, uncorrected = (np.sum(np.array(smallest) * factor < 0.1) for factor in (1, 1 / len(counts)))
     assert corrected <= stats.binom.ppf(0.999, RUNS, 0.1) < uncorrected
 
 

@@ -24,7 +24,7 @@ import fedsemi
 from fedsemi.runner import blocks, ray_pool, workers
 from fedsemi.runner.ray_start import quiet_environment
 
-# Large enough for the bank and the data to go through the object store.
+# Large enough for the stored updates and the data to go through the object store.
 SETTINGS = {"model.kind": "mlp", "audit.trials": 5000, "audit.rounds": [1, 4], "canary.kind": "natural"}
 MODEL = """
 from torch import nn
@@ -97,7 +97,7 @@ def test_two_actors_give_the_same_scores_stay_on_loopback_and_leave_nothing(audi
 
 
 def test_auto_starts_ray_only_where_it_pays(audit, monkeypatch):
-    monkeypatch.setattr("fedsemi.audit.games.base._LARGEST_BLOCK", 256)
+    monkeypatch.setattr("fedsemi.core.workspace._LARGEST_BLOCK", 256)
     monkeypatch.setattr(workers.Workers, "_share_saved_by_ray", lambda self, threads: 0.5)
     settings = SETTINGS | {"compute.workers": "auto", "audit.trials": 2500}
     monkeypatch.setattr(workers, "_RAY_START_S", 1e6)
@@ -133,7 +133,7 @@ class TestOnACluster:
         code.mkdir()
         (code / "net.py").write_text(MODEL)
         (code / "helpers_of_net.py").write_text("def flat(rows):\n    return rows.flatten(1)\n")
-        monkeypatch.setattr("fedsemi.audit.games.base._LARGEST_BLOCK", 32)
+        monkeypatch.setattr("fedsemi.core.workspace._LARGEST_BLOCK", 32)
         settings = {"base": str(code), "model.kind": "net:make", "audit.game": "full", "audit.trials": 192}
         settings |= {"training.rounds": 1, "training.clients_per_round": 2}
         expected = audit(settings)
@@ -152,7 +152,7 @@ class TestOnACluster:
         assert not ray.is_initialized()
 
     def test_a_callers_ray_is_used_and_left_and_a_lost_node_loses_nothing(self, cluster, audit, monkeypatch):
-        monkeypatch.setattr("fedsemi.audit.games.base._LARGEST_BLOCK", 256)
+        monkeypatch.setattr("fedsemi.core.workspace._LARGEST_BLOCK", 256)
         expected = audit(SETTINGS)
         ray.init(cluster.address, log_to_driver=False)
         ready = ray_pool.RayPool.wait_until_ready

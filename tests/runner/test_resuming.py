@@ -15,7 +15,8 @@ from small import SMALL, TINY
 
 import fedsemi
 from fedsemi import AuditError, InputError
-from fedsemi.runner import blocks, trunk, workers
+from fedsemi.runner import blocks, workers
+from fedsemi.simulator.checkpoints import Checkpoints
 
 
 def fail_after(monkeypatch, owner, name, calls, error):
@@ -31,11 +32,11 @@ def fail_after(monkeypatch, owner, name, calls, error):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("fedsemi.audit.games.base._LARGEST_BLOCK", 256)
+    monkeypatch.setattr("fedsemi.core.workspace._LARGEST_BLOCK", 256)
 
 
 @pytest.mark.usefixtures("small_blocks")
-@pytest.mark.parametrize("where", ["trunk", "trials"])
+@pytest.mark.parametrize("where", ["training", "trials"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 def test_a_stopped_run_resumes_where_it_was(audit, tmp_path, monkeypatch, where, error):
     settings = {
@@ -46,11 +47,11 @@ def test_a_stopped_run_resumes_where_it_was(audit, tmp_path, monkeypatch, where,
     }
     undisturbed = audit(settings)
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, AuditError)):
-        fail_after(patch, *((trunk.Trunk, "save", 3) if where == "trunk" else (blocks, "save_arrays", 5)), error)
+        fail_after(patch, *((Checkpoints, "save", 3) if where == "training" else (blocks, "save_arrays", 5)), error)
         audit(settings, tmp_path / "out")
     with pytest.raises(InputError, match="unfinished"):
         fedsemi.load(tmp_path / "out")
-    fail_after(monkeypatch, workers, "run_block", 8 if where == "trunk" else 3, AssertionError("a block ran twice"))
+    fail_after(monkeypatch, workers, "run_block", 8 if where == "training" else 3, AssertionError("a block ran twice"))
     resumed = audit(settings, tmp_path / "out")
     assert resumed.rows == undisturbed.rows
     np.testing.assert_array_equal([resumed.scores(row) for row in (0, 1)], [undisturbed.scores(row) for row in (0, 1)])

@@ -5,8 +5,8 @@ from small import TINY
 
 import fedsemi
 from fedsemi import InputError
-from fedsemi.flower import builtin
 from fedsemi.runner import inputs, workers
+from fedsemi.simulator.training import Federation
 
 BASE = TINY | {"training.sampling": "fixed", "audit.trials": 500}
 
@@ -17,11 +17,11 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-def test_cells_share_data_and_trunks_and_equal_single_runs(audit, monkeypatch):
-    reads, trunks = counted(monkeypatch, inputs, "load_split"), counted(monkeypatch, builtin, "train_trunk")
+def test_cells_share_data_and_training_runs_and_equal_single_runs(audit, monkeypatch):
+    reads, trainings = counted(monkeypatch, inputs, "load_split"), counted(monkeypatch, Federation, "train")
     grid = {"privacy.noise_multiplier": [1, 2], "canary.kind": ["update", "natural"]}
     sweep = audit(BASE | {"sweep": grid})
-    assert (len(reads), len(trunks)) == (1, 2)
+    assert (len(reads), len(trainings)) == (1, 2)
     assert sweep.p_value == min(1, 4 * min(cell.result.p_value for cell in sweep.cells))
     assert sweep.cells[3].result.rows == audit(BASE | sweep.cells[3].settings).rows
     assert fedsemi.load(sweep.folder) == sweep

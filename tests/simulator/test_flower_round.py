@@ -5,34 +5,36 @@ from dataclasses import replace
 import pytest
 import torch
 from scipy import stats
-from small import CPU, TINY, small_system
+from small import CPU, TINY, small_federation
 
-from fedsemi.audit.auditor import AuditingClient
-from fedsemi.audit.canary import Canary
-from fedsemi.audit.games.federated import Rounds
+from fedsemi.core.auditor import Contribution
 from fedsemi.core.insertion import Insertion
-from fedsemi.simulator.honest import Bank
-from fedsemi.simulator.local import everyone
 from fedsemi.core.rng import Rng
-from fedsemi.simulator.system import System
-from fedsemi.simulator.flower.strategy import train_trunk
+from fedsemi.simulator.flower.strategy import train_through_flower
+from fedsemi.simulator.honest import StoredUpdates
+from fedsemi.simulator.replay import RoundsReplay
+from fedsemi.simulator.units import ClientLevel
 
 ROUNDS = 250
 
 
-def through_flower(system, state, seed):
-    scenario, states = system.scenario.model_copy(update={"seed": seed}), []
-    reseeded = replace(system, mechanism=replace(system.mechanism, scenario=scenario))
-    train_trunk(reseeded, state, state.round + 1, states.append)
-    return states[0].parameters
+def through_flower(federation, state, seed):
+    """The state one round later."""
+    system, states = federation.system, []
+    training = system.mechanism.training.model_copy(update={"rounds": state.round + 1})
+    system = replace(system, mechanism=replace(system.mechanism, training=training), seed=seed)
+    train_through_flower(replace(federation, system=system), state, states.append)
+    return states[0]
 
 
-def replayed(system, state, canary, present):
-    clients = everyone(system.clients)
-    bank = Bank.of(system, state, system.sampler.possible(state.round + 1, CPU), 10_000, 1)
-    auditor, round_ = AuditingClient(system, canary, clients[:1], clients, {}), state.round + 1
-    rounds = Rounds(system, state, [state.round, round_], {round_: bank}, auditor, Insertion((round_,)))
-    return rounds.releases(present, 4000, Rng(CPU, 1))[0].values[-1]
+def replayed(federation, state, canary=None, present=False):
+    """Without a canary, the insertion is in another round, which leaves this one to the honest clients."""
+    system, clients, round_ = federation.system, federation.clients, state.round + 1
+    honest = {round_: StoredUpdates.of(system, state, clients, 100, 10_000, 1)}
+    auditing = canary and ClientLevel(system, "run").auditing_client(canary, False, clients, None, {})
+    insertion = Insertion((round_ if canary else round_ + 1,))
+    replay = RoundsReplay(system, state, [state.round, round_], honest, auditing, insertion, earlier=None, tensors=1)
+    return replay.run(present, 4000, Rng(CPU, 1))[0].values[-1]
 
 
 def assert_alike(first, second):
@@ -61,31 +63,23 @@ def assert_alike(first, second):
 def test_an_honest_round_is_distributed_alike(settings):
     # So little noise that the clients' training and the cohort show too.
     quiet = {"privacy.noise_multiplier": 0.1, "training.clients_per_round": 3, "privacy.neighbours": "replace"}
-    system, state = small_system(TINY | quiet | {"training.batch_size": 60} | settings)
-    states = [state]
-    train_trunk(system, state, 1, states.append)
-    state = states[-1]
-    messages = torch.cat([through_flower(system, state, seed) for seed in range(1, ROUNDS + 1)])
-    clients = everyone(system.clients)
-    bank = Bank.of(system, state, system.sampler.possible(2, CPU), 10_000, 1)
-    # An insertion in another round leaves this one to the honest clients.
-    rounds = Rounds(
-        system, state, [1, 2], {2: bank}, AuditingClient(system, None, clients, clients, {}), Insertion((3,))
-    )
-    replays = rounds.releases(False, 4000, Rng(CPU, 1))[0].values[-1]
+    federation, state = small_federation(TINY | quiet | {"training.batch_size": 60} | settings)
+    state = through_flower(federation, state, 0)
+    messages = torch.cat([through_flower(federation, state, seed).parameters for seed in range(1, ROUNDS + 1)])
+    replays = replayed(federation, state)
     assert_alike(replays - state.parameters, messages - state.parameters)
 
 
 def test_a_round_with_the_canary_is_distributed_alike():
     """Through Flower, client 0 holds the canary's rows; in the replay, the auditing client takes its seat."""
     settings = {"training.sampling": "cyclic", "training.clients_per_round": 3, "training.batch_size": 60}
-    system, state = small_system(TINY | settings | {"privacy.noise_multiplier": 0.3})
-    own = system.clients.rows[: system.clients.offsets[1]]
-    labels = system.clients.labels.clone()
+    federation, state = small_federation(TINY | settings | {"privacy.noise_multiplier": 0.3})
+    own = federation.clients.rows[: federation.clients.offsets[1]]
+    labels = federation.clients.labels.clone()
     labels[own] = (labels[own] + 1) % 4
-    planted = System(**vars(system) | {"clients": replace(system.clients, labels=labels)})
-    messages = torch.cat([through_flower(planted, state, seed) for seed in range(ROUNDS)]) - state.parameters
-    canary = Canary.of_data(planted.clients.only(0))
-    assert_alike(replayed(system, state, canary, True) - state.parameters, messages)
+    planted = replace(federation, clients=replace(federation.clients, labels=labels))
+    messages = torch.cat([through_flower(planted, state, seed).parameters for seed in range(ROUNDS)]) - state.parameters
+    canary = Contribution(data=planted.clients.only(0))
+    assert_alike(replayed(federation, state, canary, True) - state.parameters, messages)
     with pytest.raises(AssertionError):
-        assert_alike(replayed(system, state, canary, False) - state.parameters, messages)
+        assert_alike(replayed(federation, state, canary, False) - state.parameters, messages)

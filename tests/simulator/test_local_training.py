@@ -8,15 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small import CPU, small_system
+from small import CPU, small_federation
 
-from fedsemi.data.partition import Partition
-from fedsemi.simulator.batches import ExtraRecord, Shards, poisson_batches, shuffled_batches
-from fedsemi.simulator.local import LocalTraining, Schedule, everyone
-from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
+from fedsemi.core.shards import Shards
+from fedsemi.core.training import Schedule
+from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
+from fedsemi.simulator.local import LocalTraining
+from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
-from fedsemi.simulator.trainer import StepPrivacy
 
 STACKS = {
     "softmax": {},
@@ -25,8 +26,13 @@ STACKS = {
 }
 
 
-def plain_update(system, start, client):
-    module, data, schedule = copy.deepcopy(system.model.module), system.clients.only(client), system.local.schedule
+def small(overrides=None):
+    federation, state = small_federation(overrides)
+    return federation.system, federation.clients, state
+
+
+def plain_update(system, shards, start, client):
+    module, data, schedule = copy.deepcopy(system.model.module), shards.only(client), system.local.schedule
     torch.nn.utils.vector_to_parameters(start.clone(), module.parameters())
     optimiser = torch.optim.SGD(module.parameters(), lr=system.local.learning_rate)
     batches = list(zip(data.features.split(schedule.batch_size), data.labels.split(schedule.batch_size), strict=True))
@@ -44,26 +50,26 @@ def plain_update(system, start, client):
 @pytest.mark.parametrize("model", [*STACKS, "cnn"])
 def test_local_training_equals_a_plain_loop(model):
     unequal = {"data.alpha": 0.3, "data.clients": 12, "training.local_epochs": 2, "training.learning_rate": 0.05}
-    system, state = small_system(unequal | STACKS.get(model, {"model.kind": "cnn"}))
+    system, shards, state = small(unequal | STACKS.get(model, {"model.kind": "cnn"}))
     assert isinstance(system.local.trainer, LoopTrainer if model == "cnn" else StackTrainer)
     starts = state.parameters + 0.05 * Rng(CPU, 0).normal(3, system.model.size)
-    clients = everyone(system.clients)
-    expected = torch.stack([plain_update(system, starts[client % 3], client) for client in clients.tolist()])
+    clients = shards.everyone
+    expected = torch.stack([plain_update(system, shards, starts[client % 3], client) for client in clients.tolist()])
     for trainer in {system.local.trainer, LoopTrainer(system.model)}:
-        updates = replace(system.local, trainer=trainer).updates(starts, system.clients, clients, None, clients % 3)
+        updates = replace(system.local, trainer=trainer).updates(starts, shards, clients, None, clients % 3)
         torch.testing.assert_close(updates, expected, atol=2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("extra", ["none", "record", "gradient"])
 @pytest.mark.parametrize("model", STACKS)
 def test_batched_clipping_equals_opacus(model, extra):
-    system, state = small_system(STACKS[model])
+    system, shards, state = small(STACKS[model])
     record = {
         "none": None,
-        "record": ExtraRecord(5 * system.clients.features[:1], system.clients.labels[:1]),
+        "record": ExtraRecord(5 * shards.features[:1], shards.labels[:1]),
         "gradient": ExtraRecord(gradient=Rng(CPU, 1).normal(system.model.size)),
     }[extra]
-    batches = list(poisson_batches(system.clients, torch.tensor([3]), 15, 6, Rng(CPU, 2), record))
+    batches = list(poisson_batches(shards, torch.tensor([3]), 15, 6, Rng(CPU, 2), record))
     batched, opacus = (
         trainer(system.model).descend(state.parameters, batches, 0.3, StepPrivacy(1.5, 0.0), Rng(CPU, 3))
         for trainer in (StackTrainer, LoopTrainer)
@@ -75,18 +81,18 @@ def test_batched_clipping_equals_opacus(model, extra):
 
 @pytest.mark.parametrize("trainer", [StackTrainer, LoopTrainer])
 def test_noise_scale_of_dp_sgd(trainer):
-    system, state = small_system({"model.kind": "mlp"})
+    system, shards, state = small({"model.kind": "mlp"})
     # The noise dwarfs the clipped gradients: 4 steps, each of standard deviation rate·z·C / batch.
     local = LocalTraining(trainer(system.model), Schedule(8, fixed_steps=4), 0.1, StepPrivacy(1e-3, 500.0))
-    update = local.updates(state.parameters, system.clients, torch.tensor([0]), Rng(CPU, 0))
+    update = local.updates(state.parameters, shards, torch.tensor([0]), Rng(CPU, 0))
     assert float(update.std()) == pytest.approx(2 * 0.1 * 0.5 / 8, rel=0.02)
 
 
 def test_a_canary_record_changes_neither_rate_nor_divisor():
-    system, _ = small_system()
-    clients, rows = torch.zeros(4000, dtype=torch.long), int(system.clients.sizes[0])
-    record = ExtraRecord(system.clients.features[:1], system.clients.labels[:1])
-    (without,), (with_,) = (poisson_batches(system.clients, clients, 10, 1, Rng(CPU, 0), x) for x in (None, record))
+    _, shards, _ = small()
+    clients, rows = torch.zeros(4000, dtype=torch.long), int(shards.sizes[0])
+    record = ExtraRecord(shards.features[:1], shards.labels[:1])
+    (without,), (with_,) = (poisson_batches(shards, clients, 10, 1, Rng(CPU, 0), x) for x in (None, record))
     assert torch.equal(with_.mask[:, :-1], without.mask) and torch.equal(with_.divisor, without.divisor)
     assert float(with_.mask[:, -1].float().mean()) == pytest.approx(10 / rows, abs=0.025)
 
@@ -95,7 +101,7 @@ def test_a_canary_record_changes_neither_rate_nor_divisor():
 def test_each_pass_takes_each_row_once(sizes, batch):
     offsets = np.cumsum([0, *sizes])
     rows = torch.arange(offsets[-1])
-    shards = Shards.single(rows[:, None].float(), rows).dealt(Partition(rows.numpy(), offsets))
+    shards = Shards.single(rows[:, None].float(), rows).dealt(rows, offsets)
     passes = [-(-size // batch) for size in sizes]
     clients = torch.tensor([client for client, count in enumerate(passes) if count == passes[0]])
     batches = list(shuffled_batches(shards, clients, batch, 2 * passes[0], Rng(CPU, 0)))

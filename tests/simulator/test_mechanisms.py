@@ -9,7 +9,7 @@ import torch
 from small import CPU, small_subject, small_system
 
 from fedsemi import InputError
-from fedsemi.simulator.mechanisms.base import Sums
+from fedsemi.core.mechanism import Sums
 from fedsemi.core.rng import Rng
 from fedsemi.core.updates import Updates
 
@@ -24,7 +24,7 @@ def one_round(system, state, table, trials=1, replies=COHORT, seed=0):
     """The state after a round in which the first `replies` rows of `table` are sent."""
     index = torch.arange(COHORT).expand(trials, -1)
     updates, rng = Updates.of(table, index, index < replies, torch.full_like(index, 40)), Rng(CPU, seed, state.round)
-    sums = system.mechanism.contribute([updates], system.model.size, state.mechanism, rng)
+    sums = system.mechanism.contribute([updates], system.model.size, state.mechanism, [rng])
     return system.finish_round(state, sums, rng)
 
 
@@ -63,7 +63,7 @@ def test_without_privacy_the_mean_is_weighted_by_rows():
     system, state = system_with("none")
     table, seats = Rng(CPU, 1).normal(2, system.model.size), torch.tensor([[0, 1]])
     updates = Updates.of(table, seats, seats >= 0, torch.tensor([[10, 30]]))
-    after = system.finish_round(state, system.mechanism.contribute([updates], 650, {}, Rng(CPU, 0)), Rng(CPU, 0))
+    after = system.finish_round(state, system.mechanism.contribute([updates], 650, {}, [Rng(CPU, 0)]), Rng(CPU, 0))
     torch.testing.assert_close(after.parameters[0] - state.parameters[0], 0.25 * table[0] + 0.75 * table[1])
 
 
@@ -169,13 +169,13 @@ def test_the_record_level_claim_covers_every_client():
         for rows in subject.inputs.split.clients.sizes.tolist()
     }
     assert subject.description.claim.epsilon == pytest.approx(max(each.values()), abs=0.01)
-    assert each[subject.mechanism.client_rows[subject.mechanism.hosts[0]]] == max(each.values())
+    assert each[subject.mechanism.client_rows[subject.mechanism.most_exposed("round")[0]]] == max(each.values())
 
 
 def test_a_sampled_canary_record_is_hosted_by_a_client_that_gets_a_turn():
     settings = {"privacy.mechanism": "dp-sgd", "data.alpha": 0.5, "canary.participation": "sampled"}
     mechanism = small_subject(settings | {"training.sampling": "cyclic", "training.clients_per_round": 1}).mechanism
-    assert mechanism.hosts.max() < 4 and len(mechanism.exposures("run")) <= 4
+    assert mechanism.most_exposed("run").max() < 4 and len(mechanism.run_claims()) <= 4
 
 
 @pytest.mark.parametrize("mechanism", ["central", "adaptive", "local", "distributed", "ftrl", "dp-sgd"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from small import CPU, small_system
 
-from fedsemi.simulator.mechanisms.base import Sums
+from fedsemi.core.mechanism import Sums
 from fedsemi.core.rng import Rng
 
 RATE, TAU = 0.07, 1e-3

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from fedsemi import InputError, epsilon_lower_bound
-from fedsemi.stats.accounting import Exposure, noise_for
+from fedsemi.stats.accounting import GaussianReleases, noise_for
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian, Line, Profile
 from fedsemi.stats.fitted import fit_score
@@ -87,7 +87,7 @@ def test_the_verdict_catches_too_little_noise():
 
 @pytest.mark.parametrize("swapped", [False, True])
 def test_a_subsampled_curve_holds_in_both_tails_and_is_tight(swapped):
-    rng, curve, sound, broken = np.random.default_rng(5), Exposure(0.7, rate=0.2).curve(), 0, 0
+    rng, curve, sound, broken = np.random.default_rng(5), GaussianReleases(0.7, rate=0.2).curve(), 0, 0
 
     def p_value(noise):
         absent, present = rng.normal(0, noise, 3000), rng.normal(rng.random(3000) < 0.2, noise)
@@ -109,11 +109,11 @@ def test_a_profile_follows_the_curve_that_it_came_from():
 
 @pytest.mark.parametrize("target", [0.05, 4.0])
 def test_noise_is_sized_for_the_worst_exposure(target):
-    def exposures(noise):
-        return [Exposure(noise, 1, 1.0), Exposure(noise, 20, 0.3), Exposure(noise, 30, 0.02)]
+    def claims(noise):
+        return [GaussianReleases(noise, 1, 1.0), GaussianReleases(noise, 20, 0.3), GaussianReleases(noise, 30, 0.02)]
 
-    noise = noise_for(target, 1e-5, exposures)
-    assert 0.99 * target < max(exposure.epsilon(1e-5) for exposure in exposures(noise)) <= target
+    noise = noise_for(target, 1e-5, claims)
+    assert 0.99 * target < max(claim.epsilon(1e-5) for claim in claims(noise)) <= target
 
 
 def test_one_run_false_alarm_rate():

@@ -2,7 +2,7 @@ import numpy as np
 import outside_values as outside
 import pytest
 
-from fedsemi.stats.accounting import Exposure
+from fedsemi.stats.accounting import GaussianReleases
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.one_run import Guesses
 from fedsemi.stats.rank import RankTests
@@ -34,7 +34,7 @@ def test_one_run_gaussian_reading(case):
     [(case, False) for case in outside.GAUSSIAN + outside.POISSON] + [(case, True) for case in outside.REPLACE],
 )
 def test_accountant(case, replace):
-    assert Exposure(*case[:3], replace).epsilon(case[3]) == pytest.approx(case[4], abs=1e-3)
+    assert GaussianReleases(*case[:3], replace).epsilon(case[3]) == pytest.approx(case[4], abs=1e-3)
 
 
 @pytest.mark.parametrize(("rank", "hits", "expected"), [(2, 14, 0.3133), (2, 1000, 4.836), (128, 190, 0.1106)])
