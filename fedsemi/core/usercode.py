@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from typing import Any
 from fedsemi.core.errors import AuditError, InputError
 
 _RESERVED = sys.stdlib_module_names | {"fedsemi", "__main__"}
-_PLUMBING = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen ")
+_PLUMBING = (f"{Path(__file__).parents[1]}{os.sep}", str(Path(importlib.__file__).parent), "<frozen ")
 
 
 class _SourceOnly(SourceFileLoader):
