@@ -16,6 +16,7 @@ from fedsemi.scenario.load import describe_problems
 from fedsemi.scenario.options import mechanism_options, plugins
 from fedsemi.scenario.schema import Scenario
 from fedsemi.simulator.claims import with_noise
+from fedsemi.simulator.dry_round import try_round
 from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.mechanisms.plain import Plain
 from fedsemi.simulator.precision import check_ranges
@@ -44,6 +45,8 @@ def simulator_of(scenario: Scenario, inputs: Inputs) -> Simulator:
     noiseless = _noiseless(scenario, scenario.mechanism, inputs.raw_split.clients.sizes)
     with users_code_in(noiseless):
         mechanism = with_noise(noiseless, privacy.noise_multiplier, privacy.target_epsilon)
+        if plugins(scenario, "privacy"):
+            try_round(mechanism, inputs.model.size)
     return _simulator(scenario, inputs, mechanism, {"memory_bytes": memory})
 
 
