@@ -52,7 +52,7 @@ class Attack(Part):
 
     def scorer(self, observer: Observer, round_: int) -> Scorer:
         """From releases to one score for each trial, if the canary may be in this round."""
-        raise NotImplementedError
+        raise NotImplementedError("An attack has to override scorer or prepare.")
 
     def prepare(self, observer: Observer, rounds: Sequence[int]) -> Scorer:
         """From releases to trials × rounds."""

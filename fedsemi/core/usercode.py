@@ -248,5 +248,5 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
 
 def users_code_in(part: object) -> AbstractContextManager[None]:
     """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
-    kind = type(part)
+    kind = part if isinstance(part, type) else type(part)
     return nullcontext() if kind.__module__.startswith("fedsemi.") else users_code(f"the plug-in {kind.__name__}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fedsemi.core.settings import Problem
+from fedsemi.core.usercode import users_code_in
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.inputs import input_problems
 from fedsemi.scenario.options import mechanism_options, option_problems
@@ -98,7 +99,9 @@ def _mechanism(scenario: Scenario) -> Iterator[Problem]:
     if training.sampling not in mechanism.samplings:
         choices = " or ".join(f'"{scheme}"' for scheme in mechanism.samplings)
         yield Problem("training.sampling", f'the claim of "{privacy.mechanism}" holds for {choices} alone. Use that.')
-    yield from mechanism.problems(mechanism_options(scenario), training)
+    with users_code_in(mechanism):
+        found = list(mechanism.problems(mechanism_options(scenario), training))
+    yield from found
 
 
 def _attacks(scenario: Scenario) -> Iterator[Problem]:

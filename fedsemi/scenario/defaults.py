@@ -4,6 +4,7 @@ from typing import Any
 
 from fedsemi.audit.settings import Audit
 from fedsemi.core.training import Training
+from fedsemi.core.usercode import users_code_in
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.inputs import resolve_data
 from fedsemi.scenario.own_code import own_code_defaults
@@ -42,7 +43,9 @@ def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
 
 
 def _privacy(scenario: Scenario, training: Training) -> Privacy:
-    privacy, own = scenario.privacy, scenario.mechanism.defaults(training)
+    privacy, mechanism = scenario.privacy, scenario.mechanism
+    with users_code_in(mechanism):
+        own = mechanism.defaults(training)
     defaults: dict[str, Any] = {key: value for key, value in own.items() if key in MechanismOptions.model_fields}
     if privacy.target_epsilon is None and privacy.epsilon is None:
         defaults["noise_multiplier"] = 1.0

@@ -17,6 +17,7 @@ from fedsemi.core.errors import AuditError
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.records import Finding
 from fedsemi.core.rng import Rng
+from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Replay, TrainingRun
 from fedsemi.core.usercode import users_code_in
 from fedsemi.core.workspace import block_size_for
@@ -115,9 +116,15 @@ class AuditorsPreparation:
             raise AuditError(f"{name}.draw gave an update of shape {list(drawn.update.shape)}, not {list(shape)}.")
         if drawn.data is not None and len(drawn.data) != 1:
             raise AuditError(f"{name}.draw gave the data of {len(drawn.data)} clients. Choose one, with `only`.")
+        if drawn.data is not None and (own := _form(drawn.data)) != (usual := _form(self.run.candidates(1))):
+            raise AuditError(f"{name}.draw gave {own}, and the clients have {usual}.")
 
     def _released(self, insertion: Insertion) -> list[int]:
         auditor = self.run.auditor
         told = all(view.knows_round for _, _, view in self.attacks)
         last = auditor.last_round(insertion.rounds[-1], self.horizon) if told else auditor.rounds
         return auditor.released(1 if self.run.from_start else insertion.rounds[0], last)
+
+
+def _form(data: Shards) -> str:
+    return f"{data.features.dtype} rows of shape {list(data.features.shape[1:])} with {data.labels.dtype} labels"
