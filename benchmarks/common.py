@@ -15,15 +15,20 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from fedsemi.data.partition import Partition
-from fedsemi.simulator.system import System
+from fedsemi.audit.methods.trials import BothWorlds
+from fedsemi.core.insertion import Insertion
 from fedsemi.core.threads import work_on_one_thread
-from fedsemi.runner.builtin import BuiltinSubject
+from fedsemi.data.partition import Partition
+from fedsemi.runner.audit import audit_identity
+from fedsemi.runner.folder import RunFolder
 from fedsemi.runner.inputs import InputCache
-from fedsemi.runner.plan import subject_of
+from fedsemi.runner.parts import Parts
 from fedsemi.runner.progress import Progress
-from fedsemi.runner.subject import Site
+from fedsemi.runner.workers import Workers
+from fedsemi.runner.workspace import Command, FolderWorkspace
 from fedsemi.scenario.load import read_draft
+from fedsemi.scenario.schema import Compute
+from fedsemi.simulator.training import Federation
 
 CPU = torch.device("cpu")
 CLIENTS, ROWS, COHORT, BATCH, RATE, CLIP = 100, 600, 10, 50, 0.1, 0.5
@@ -34,32 +39,38 @@ def _inputs() -> InputCache:
     return InputCache()
 
 
-def subject(overrides: Mapping[str, object], name: str = "fashion-dp-fedavg"):
+def parts_of(overrides: Mapping[str, object], name: str = "fashion-dp-fedavg") -> Parts:
     draft = read_draft(name).overridden(overrides)
-    return subject_of(draft.validated(), draft.origin, _inputs())
+    return Parts.of(draft.validated(), draft.origin, _inputs())
 
 
-def reference_subject(overrides: Mapping[str, object] | None = None) -> BuiltinSubject:
+def reference_parts(overrides: Mapping[str, object] | None = None) -> Parts:
     """Fashion-MNIST, 100 clients of 600 images, exactly 10 a round, one local epoch at batch 50, central DP.
 
     The clients hold every training image, as the peers' do, so the auditor's rows overlap theirs. That is of no
     account for timing.
     """
-    plain = subject({"training.sampling": "fixed", **(overrides or {})})
-    shards = Partition(np.arange(CLIENTS * ROWS), np.arange(CLIENTS + 1) * ROWS)
-    assembly = replace(plain.inputs.assembly, split=replace(plain.inputs.split, clients=shards))
-    return replace(plain, inputs=replace(plain.inputs, assembly=assembly))
+    parts = parts_of({"training.sampling": "fixed", **(overrides or {})})
+    inputs, shards = parts.subject.inputs, Partition(np.arange(CLIENTS * ROWS), np.arange(CLIENTS + 1) * ROWS)
+    assembly = replace(inputs.assembly, split=replace(inputs.split, clients=shards))
+    mechanism = replace(parts.subject.mechanism, client_rows=shards.sizes)
+    subject = replace(parts.subject, inputs=replace(inputs, assembly=assembly), mechanism=mechanism)
+    return replace(parts, subject=subject)
 
 
-def reference_system(overrides: Mapping[str, object] | None = None) -> System:
-    job = reference_subject(overrides)
-    return System.of(job.mechanism, job.inputs.model, job.inputs.split, CPU)
+def reference_federation() -> Federation:
+    return reference_parts().subject.federation(CPU)
 
 
 @contextmanager
-def trained_game(job) -> Iterator:
-    with TemporaryDirectory() as folder:
-        yield job.train(Site(Path(folder), CPU, 1, Progress(shown=False)))
+def prepared(parts: Parts, round_: int) -> Iterator[tuple[BothWorlds, int]]:
+    """The trials of one round of a new training run, and the size of their blocks."""
+    progress = Progress(shown=False)
+    alone = Command(Workers(Compute(workers=0, device="cpu"), 1, progress), progress)
+    with TemporaryDirectory() as path, RunFolder.opened(Path(path), audit_identity(parts)) as folder:
+        run = parts.subject.train(FolderWorkspace(folder, alone, parts.scenario.seed))
+        preparation = parts.insertions.preparation_for(run)
+        yield BothWorlds(preparation.prepare(Insertion((round_,))).trials), preparation.block_size
 
 
 def best_times(contenders: Mapping[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:

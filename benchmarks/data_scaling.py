@@ -15,18 +15,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsemi.simulator.batches import Shards
-from fedsemi.simulator.local import LocalTraining, Schedule, everyone, fastest_trainer
-from fedsemi.models.model import build_model
 from fedsemi.core.rng import Rng
-from fedsemi.scenario.inputs import Model
+from fedsemi.core.shards import Shards
+from fedsemi.core.training import Schedule
+from fedsemi.models.model import build_model
+from fedsemi.models.settings import ModelSettings
+from fedsemi.simulator.local import LocalTraining, fastest_trainer
 
 # Rows and clients. The first case measures what any run costs.
 CASES = [(1_000, 100), (100_000, 1_000), (300_000, 1_000), (1_000_000, 1_000), (1_000_000, 3_000), (1_000_000, 10_000)]
 SCENARIO = """
 data = { source = "table.csv", client_column = "site" }
 training = { rounds = 10 }
-audit = { trials = 10_000 }
+audit = { attacks = ["semi"], trials = 10_000 }
 compute = { workers = 0, device = "cpu" }
 """
 
@@ -68,12 +69,12 @@ def local_training(sizes: torch.Tensor, kind: str) -> float:
     rows = int(sizes.sum())
     offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
     shards = Shards(torch.randn(rows, 784), torch.randint(10, (rows,)), torch.arange(rows), offsets)
-    model = build_model(Model(kind=kind), (784,), 10, 0)
+    model = build_model(ModelSettings(kind=kind), (784,), 10, 0)
     local, start = LocalTraining(fastest_trainer(model), Schedule(50), 0.1), model.parameters_of(model.module)
     times = []
     for _ in range(5):
         began = time.process_time()
-        local.updates(start[None], shards, everyone(shards), Rng(torch.device("cpu"), 0))
+        local.updates(start[None], shards, shards.everyone, Rng(torch.device("cpu"), 0))
         times.append(time.process_time() - began)
     return 1000 * min(times)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import BATCH, CLIENTS, CLIP, COHORT, RATE, ROWS, reference_system
+from common import BATCH, CLIENTS, CLIP, COHORT, RATE, ROWS, reference_federation
 
 import fedsemi.flower  # noqa: F401  Turns Flower's telemetry off before Flower is imported.
 from fedsemi.runner.ray_start import ray_session
@@ -24,12 +24,12 @@ def simulate(server_main: Callable, canary: np.ndarray | None = None) -> None:
 
     from fedsemi.simulator.flower.grid import quiet_flower
 
-    system, client, server = reference_system(), ClientApp(), ServerApp()
+    federation, client, server = reference_federation(), ClientApp(), ServerApp()
     with tempfile.TemporaryDirectory() as folder:
         for name in ("features", "labels"):
             np.save(
                 Path(folder, name),
-                getattr(system.clients, name)[: CLIENTS * ROWS].flatten(1 if name == "features" else 0).numpy(),
+                getattr(federation.clients, name)[: CLIENTS * ROWS].flatten(1 if name == "features" else 0).numpy(),
             )
 
         @client.train()

@@ -13,6 +13,7 @@ import fedsemi
 # Synthetic rows of Fashion-MNIST's size.
 IMAGES = {"data.source": "synthetic", "data.features": 784, "data.classes": 10, "data.rows": 10_000}
 SHORT = {"training.rounds": 3, "training.batch_size": 50, "training.learning_rate": 0.1, "compute.workers": 0}
+SHORT |= {"audit.attacks": ["semi"]}
 # For each job, its settings and the trials a side that take a CPU some seconds.
 JOBS = {
     "replay, softmax": (IMAGES, 20_000),

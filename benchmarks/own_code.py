@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from common import CLIENTS, CLIP, COHORT, CPU, print_table, reference_subject, subject, trained_game
+from common import CLIENTS, CLIP, COHORT, CPU, parts_of, prepared, print_table, reference_parts
 from flower_runtime import seconds_per_round
 
-from fedsemi.core.insertion import Insertion
 from fedsemi.core.rng import Rng
 from fedsemi.core.threads import work_on_one_thread
 
@@ -27,7 +26,7 @@ def replay_seconds() -> tuple[float, float]:
     """The wall time of a trial in the best of several batches, and the part of it spent in the strategy."""
     work_on_one_thread()
     settings = {"training.rounds": ROUND + 2, "audit.rounds": [ROUND]}
-    own = subject(settings | {"base": str(Path(__file__).parent), "flower.strategy": "own_code:stock_strategy"})
+    own = parts_of(settings | {"base": str(Path(__file__).parent), "flower.strategy": "own_code:stock_strategy"})
     inside = 0.0
 
     def timed(method):
@@ -40,8 +39,9 @@ def replay_seconds() -> tuple[float, float]:
 
         return call
 
-    with trained_game(replace(own, inputs=reference_subject().inputs)) as game, ExitStack() as patches:
-        experiment, kind, times = game.prepare(Insertion((ROUND,))).experiment, type(stock_strategy()), []
+    own = replace(own, subject=replace(own.subject, inputs=reference_parts().subject.inputs))
+    with prepared(own, ROUND) as (worlds, _), ExitStack() as patches:
+        experiment, kind, times = worlds.trials, type(stock_strategy()), []
         for name in ("configure_train", "aggregate_train"):
             patches.enter_context(patch.object(kind, name, timed(getattr(kind, name))))
         for repeat in range(REPEATS):

@@ -10,14 +10,14 @@ import warnings
 from tempfile import TemporaryDirectory
 
 import torch
-from common import CLIP, COHORT, RATE, best_times, command, floors, print_table, subject
+from common import CLIP, COHORT, RATE, best_times, command, floors, parts_of, print_table
 from plain import federated_round, local_epoch, opacus_epoch
 
 import fedsemi
 
 ROUNDS, CLIENTS, ROWS, BATCH = 4, 60, 68, 34
 BASE = {"data.source": "synthetic", "data.rows": 6000, "data.clients": CLIENTS, "training.rounds": ROUNDS}
-BASE |= {"audit.reference_size": 40, "training.batch_size": BATCH, "compute.workers": 0}
+BASE |= {"audit.reference_size": 40, "training.batch_size": BATCH, "compute.workers": 0, "audit.attacks": ["semi"]}
 FEATURES = (150, 3000)
 LINEAR, MLP = {"model.kind": "linear"}, {"model.kind": "mlp", "model.hidden": [24]}
 DP_SGD = {"privacy.mechanism": "dp-sgd"}
@@ -71,7 +71,7 @@ def replay_rows():
         for features in FEATURES:
             # A linear model has one output where the others have ten.
             settings = overrides | {"data.features": features * (10 if overrides.get("model.kind") == "linear" else 1)}
-            size = subject(BASE | settings, "quickstart").inputs.model.size
+            size = parts_of(BASE | settings, "quickstart").subject.inputs.model.size
             row += against_floor(settings, vectors * size, 4 * trained * size)
         yield row
     games = [({"audit.game": "mean", "mean.dimension": size}, 10 * ROUNDS * size, 0) for size in (7, 900)]
@@ -80,14 +80,14 @@ def replay_rows():
 
 def peer_seconds(settings: dict) -> float:
     """A whole run in plain PyTorch, or under DP-SGD in Opacus's fastest mode, with no attack."""
-    job = subject(BASE | settings, "quickstart")
+    job = parts_of(BASE | settings, "quickstart")
     rows = [
         torch.tensor(array[: CLIENTS * ROWS]).split(ROWS)
-        for array in (job.inputs.split.features, job.inputs.split.labels)
+        for array in (job.subject.inputs.split.features, job.subject.inputs.split.labels)
     ]
 
     def run(mode: str | None):
-        model = copy.deepcopy(job.inputs.model.module)
+        model = copy.deepcopy(job.subject.inputs.model.module)
         epoch = opacus_epoch(model, mode, ROWS, BATCH, RATE, CLIP) if mode else None
         clip = CLIP if job.scenario.privacy.mechanism == "central" else None
 

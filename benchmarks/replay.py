@@ -1,9 +1,8 @@
 """One replayed trial on one core, against `torch.randn` of one parameter vector."""
 
 import torch
-from common import CPU, best_times, print_table, subject, trained_game
+from common import CPU, best_times, parts_of, prepared, print_table
 
-from fedsemi.core.insertion import Insertion
 from fedsemi.runner.blocks import Block, run_block
 
 MODELS = {
@@ -17,11 +16,12 @@ MODELS = {
 
 def trial_and_floor(overrides: dict, name: str = "fashion-dp-fedavg", values: int = 2**25) -> tuple[int, float, float]:
     """The parameters, and the seconds of one trial and of one vector of noise."""
-    with trained_game(subject({"training.rounds": 2, "audit.reference_size": 30} | overrides, name)) as game:
-        experiment, size = game.prepare(Insertion((2,))).experiment, game.study.system.model.size
-    batch = min(experiment.batch_size("cpu"), game.block_size)
+    parts = parts_of({"training.rounds": 2, "audit.reference_size": 30} | overrides, name)
+    with prepared(parts, 2) as (experiment, block_size):
+        size = parts.subject.inputs.model.size
+    batch = min(experiment.batch_size("cpu"), block_size)
     trials = max(values // size // batch, 1) * batch
-    block = Block(0, "round", "counted", 0, trials, game.block_size)
+    block = Block(0, "round", "counted", 0, trials, block_size)
     # The floor draws into one small buffer, which is faster than a call for each vector.
     buffer = torch.empty(max(2**16 // size, 1), size)
     times = best_times(

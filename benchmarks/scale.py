@@ -12,19 +12,20 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
-from common import CPU, print_table, run_parts, subject, trained_game
+from common import CPU, parts_of, prepared, print_table, run_parts
 
 import fedsemi
-from fedsemi.core.insertion import Insertion
 from fedsemi.core.threads import work_on_one_thread
 from fedsemi.runner.blocks import Block, run_block
+
+SEMI = {"audit.attacks": ["semi"]}
 
 
 def run(*settings: str) -> tuple[dict, float]:
     """The result of the reference scenario with these overrides, and the process's peak memory in MiB."""
     with TemporaryDirectory() as folder:
         words = [sys.executable, "-m", "fedsemi", "run", "fashion-dp-fedavg", "--json", "--out", folder]
-        words += [f"--set={setting}" for setting in ("compute.workers=0", *settings)]
+        words += [f"--set={setting}" for setting in ("compute.workers=0", "audit.attacks=[semi]", *settings)]
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             printed = process.stdout.read()
             peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
@@ -45,18 +46,24 @@ def rounds() -> None:
     for stated in ([10], [10], list(range(1, 11)), "all"):
         with TemporaryDirectory() as folder:
             began = time.process_time()
-            result = fedsemi.run("fashion-dp-fedavg", folder, overrides={"audit.trials": 4096, "audit.rounds": stated})
+            result = fedsemi.run(
+                "fashion-dp-fedavg", folder, overrides=SEMI | {"audit.trials": 4096, "audit.rounds": stated}
+            )
         rows.append([len(result.rows), time.process_time() - began, round(psutil.Process().memory_info().rss / 2**20)])
     print_table(["Rounds audited", "CPU (s)", "Memory after (MiB)"], rows[1:])
 
 
 def sweep() -> None:
-    """A cell's own compute is its trunk, preparation, trials and bounds. The rest is checking and reports."""
+    """A cell's own compute is its training, preparation, trials and bounds. The rest is checking and reports."""
     grid = {"privacy.noise_multiplier": [0.8, 1, 1.5, 2], "canary.kind": ["update", "natural", "mislabelled"]}
     with TemporaryDirectory() as folder:
-        fedsemi.run("fashion-dp-fedavg", f"{folder}/start-up", overrides={"audit.trials": 10, "training.rounds": 1})
+        fedsemi.run(
+            "fashion-dp-fedavg", f"{folder}/start-up", overrides=SEMI | {"audit.trials": 10, "training.rounds": 1}
+        )
         began = time.perf_counter()
-        result = fedsemi.run("fashion-dp-fedavg", f"{folder}/sweep", overrides={"audit.trials": 50_000, "sweep": grid})
+        result = fedsemi.run(
+            "fashion-dp-fedavg", f"{folder}/sweep", overrides=SEMI | {"audit.trials": 50_000, "sweep": grid}
+        )
         total = time.perf_counter() - began
     own = sum(cell.result.timing.total_s for cell in result.cells)
     print_table(["12 cells (s)", "Their own compute (s)", "Ratio"], [[total, own, total / own]])
@@ -64,12 +71,11 @@ def sweep() -> None:
 
 def _bare_rate(trials: int) -> float:
     work_on_one_thread()
-    with trained_game(subject({"training.rounds": 10})) as game:
-        experiment = game.prepare(Insertion((10,))).experiment
-    began = time.perf_counter()
-    for start in range(0, trials, game.block_size):
-        run_block(experiment, Block(0, "", "", start, min(start + game.block_size, trials), game.block_size), CPU)
-    return trials / (time.perf_counter() - began)
+    with prepared(parts_of({"training.rounds": 10}), 10) as (experiment, size):
+        began = time.perf_counter()
+        for start in range(0, trials, size):
+            run_block(experiment, Block(0, "", "", start, min(start + size, trials), size), CPU)
+        return trials / (time.perf_counter() - began)
 
 
 def actors() -> None:

@@ -18,45 +18,45 @@ from common import (
     RATE,
     ROWS,
     best_times,
+    prepared,
     print_table,
-    reference_subject,
-    trained_game,
+    reference_parts,
 )
 from plain import federated_round, local_epoch, opacus_epoch
 
-from fedsemi.core.insertion import Insertion
 from fedsemi.runner.blocks import Block, run_block
 
 ROUNDS = 2
 
 
 def contenders(overrides: dict, trials: int):
-    """fedsemi's `full` game, attack included, with the rounds that one call of it plays, and the job's system."""
+    """fedsemi's `full` game, attack included, with the rounds that one call of it plays, and the job's federation."""
     small = {"audit.game": "full", "training.rounds": ROUNDS, "audit.reference_size": 20}
-    with trained_game(reference_subject(small | overrides)) as game:
-        experiment, system = game.prepare(Insertion((ROUNDS,))).experiment, game.study.system
-    trials = max(trials, min(experiment.batch_size("cpu"), game.block_size))
-    block = Block(0, "round", "counted", 0, trials, game.block_size)
+    parts = reference_parts(small | overrides)
+    with prepared(parts, ROUNDS) as (experiment, block_size):
+        federation = parts.subject.federation(CPU)
+    trials = max(trials, min(experiment.batch_size("cpu"), block_size))
+    block = Block(0, "round", "counted", 0, trials, block_size)
     # An `update` canary's client takes one seat and does not train.
-    rounds = ROUNDS if system.local.privacy else ROUNDS - 1 / COHORT
-    return (lambda: run_block(experiment, block, CPU)), 2 * trials * rounds, system
+    rounds = ROUNDS if federation.system.local.privacy else ROUNDS - 1 / COHORT
+    return (lambda: run_block(experiment, block, CPU)), 2 * trials * rounds, federation
 
 
-def peer_rounds(model, system, train, clip: float | None, rounds: int):
+def peer_rounds(model, federation, train, clip: float | None, rounds: int):
     def train_client(client: int) -> None:
         rows = slice(client * ROWS, (client + 1) * ROWS)
-        train(system.clients.features[rows], system.clients.labels[rows])
+        train(federation.clients.features[rows], federation.clients.labels[rows])
 
     return lambda: [federated_round(model, train_client, CLIENTS, COHORT, clip) for _ in range(rounds)]
 
 
 def against_plain_loop(kind: str, pfl_python: str | None) -> list:
-    ours, rounds, system = contenders({"model.kind": kind}, 2 if kind == "softmax" else 1)
-    model = copy.deepcopy(system.model.module)
+    ours, rounds, federation = contenders({"model.kind": kind}, 2 if kind == "softmax" else 1)
+    model = copy.deepcopy(federation.system.model.module)
     if kind == "cnn":
         # As it is usually written, with each ReLU before its pooling.
         model = torch.nn.Sequential(*(model[place] for place in (0, 2, 1, 3, 5, 4, 6, 7)))
-    plain = peer_rounds(model, system, lambda *rows: local_epoch(model, *rows, BATCH, RATE), CLIP, 2)
+    plain = peer_rounds(model, federation, lambda *rows: local_epoch(model, *rows, BATCH, RATE), CLIP, 2)
     times = best_times({"ours": ours, "plain": plain}, 3 if kind == "cnn" else 7)
     ours_ms, plain_ms = 1000 * times["ours"] / rounds, 1000 * times["plain"] / 2
     row = [kind, ours_ms, plain_ms, plain_ms / ours_ms]
@@ -65,7 +65,9 @@ def against_plain_loop(kind: str, pfl_python: str | None) -> list:
     with TemporaryDirectory() as folder:
         shards = Path(folder, "shards.npz")
         np.savez(
-            shards, x=system.clients.features[: CLIENTS * ROWS].flatten(1), y=system.clients.labels[: CLIENTS * ROWS]
+            shards,
+            x=federation.clients.features[: CLIENTS * ROWS].flatten(1),
+            y=federation.clients.labels[: CLIENTS * ROWS],
         )
         done = subprocess.run(
             [pfl_python, Path(__file__).with_name("pfl_peer.py"), shards], capture_output=True, check=True
@@ -75,13 +77,13 @@ def against_plain_loop(kind: str, pfl_python: str | None) -> list:
 
 
 def against_opacus(kind: str) -> list:
-    ours, rounds, system = contenders(
+    ours, rounds, federation = contenders(
         {"model.kind": kind, "privacy.mechanism": "dp-sgd"}, 2 if kind == "softmax" else 1
     )
     peers = {}
     for mode in ("hooks", "ghost", "functorch", "ew"):
-        model = copy.deepcopy(system.model.module)
-        peers[mode] = peer_rounds(model, system, opacus_epoch(model, mode, ROWS, BATCH, RATE, CLIP), None, 1)
+        model = copy.deepcopy(federation.system.model.module)
+        peers[mode] = peer_rounds(model, federation, opacus_epoch(model, mode, ROWS, BATCH, RATE, CLIP), None, 1)
     first = best_times(peers, 1)
     contending = {mode: peer for mode, peer in peers.items() if first[mode] < 1.5 * min(first.values())}
     times = best_times({"ours": ours, **contending})
