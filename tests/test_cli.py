@@ -1,10 +1,10 @@
 import json
 import os
-import re
 
 import numpy as np
 import pytest
 import tomli_w
+from outcomes import imports, tracing_imports
 from small import SMALL
 from typer.testing import CliRunner
 
@@ -20,13 +20,6 @@ def invoke(tmp_path, monkeypatch):
     return lambda *words: CliRunner().invoke(app, list(words), catch_exceptions=False)
 
 
-def imports(done):
-    return set(re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE))
-
-
-TRACING = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-
-
 @pytest.mark.parametrize(
     ("words", "status"),
     [
@@ -38,14 +31,16 @@ TRACING = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     ],
 )
 def test_help_and_scenario_errors_import_no_engine(command, words, status):
-    done = command(*words, env=TRACING)
+    done = command(*words, env=tracing_imports())
     assert done.returncode == status and "Traceback" not in done.stderr
     assert "typer" in imports(done) and not imports(done) & {"torch", "flwr", "ray", "scipy"}
 
 
 def test_resuming_in_process_imports_neither_flower_nor_ray(command, audit):
     folder = audit({"audit.trials": 10}).folder
-    done = command("run", folder / "scenario.toml", "--out", folder, "--set", "audit.trials=20", "--json", env=TRACING)
+    done = command(
+        "run", folder / "scenario.toml", "--out", folder, "--set", "audit.trials=20", "--json", env=tracing_imports()
+    )
     assert json.loads(done.stdout)["rows"][0]["trials"] == 20
     assert "torch" in imports(done) and not imports(done) & {"flwr", "ray"}
 

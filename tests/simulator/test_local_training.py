@@ -67,7 +67,7 @@ def test_batched_clipping_equals_opacus(model, extra):
     record = {
         "none": None,
         "record": ExtraRecord(5 * shards.features[:1], shards.labels[:1]),
-        "gradient": ExtraRecord(gradient=Rng(CPU, 1).normal(system.model.size)),
+        "gradient": ExtraRecord(gradient=Rng(CPU, 1).normal(1, system.model.size)),
     }[extra]
     batches = list(poisson_batches(shards, torch.tensor([3]), 15, 6, Rng(CPU, 2), record))
     batched, opacus = (
