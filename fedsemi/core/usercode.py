@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 import time
 import traceback
@@ -18,7 +19,7 @@ from typing import Any
 from fedsemi.core.errors import AuditError, InputError
 
 _RESERVED = sys.stdlib_module_names | {"fedsemi", "__main__"}
-_PLUMBING = (str(Path(__file__).parent), str(Path(importlib.__file__).parent), "<frozen ")
+_PLUMBING = (f"{Path(__file__).parents[1]}{os.sep}", str(Path(importlib.__file__).parent), "<frozen ")
 
 
 class _Imports:
@@ -265,5 +266,5 @@ def _imported(source: bytes, package: str) -> Iterator[str]:
 
 def users_code_in(part: object) -> AbstractContextManager[None]:
     """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
-    kind = type(part)
+    kind = part if isinstance(part, type) else type(part)
     return nullcontext() if kind.__module__.startswith("fedsemi.") else users_code(f"the plug-in {kind.__name__}")
