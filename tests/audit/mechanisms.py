@@ -61,6 +61,8 @@ class FixedSeed(Unseeded):
 class Budget(Central):
     """Sound: once a client has sent an oversized update, it lets no other through. So the run costs one round."""
 
+    sent_to_clients = ("spent",)
+
     def initial_memory(self, parameters, rng):
         return {"spent": parameters.new_zeros(1, 1)}
 

@@ -65,9 +65,7 @@ def test_a_sound_mechanism_is_not_accused_on_a_few_seeds(name, size):
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_sound_mechanism_keeps_to_both_error_rates_over_1000_seeds(name, size):
     shares, refutations = outcomes(name, size, range(1000))
-    print(
-        f"{name}, k = {size}: above {(shares > 1).sum()}, refuted {refutations.sum()}, median {np.median(shares):.3f}"
-    )
+    print(f"{name} {size}: above {(shares > 1).sum()}, refuted {refutations.sum()}, median {np.median(shares):.3f}")
     assert (shares > 1).mean() <= 0.05 and refutations.mean() <= 0.003
 
 
@@ -95,10 +93,10 @@ def test_noise_that_the_seed_cannot_replay_gives_a_weak_bound_and_no_wrong_one()
 @pytest.mark.parametrize("broken", [0.0, math.nan, math.inf])
 def test_a_release_with_no_cosine_is_neither_dropped_nor_scored_zero(broken):
     def often_skipped(sums, round_, rng):
-        return gaussian(sums, round_, rng).masked_fill(rng.uniform(len(sums), 1) < 0.9, broken)
+        return gaussian(sums, round_, rng).masked_fill(rng.uniform(len(sums), 1) < 0.5, broken)
 
-    # Whoever sees a skipped round learns nothing, so δ goes ten times as far.
-    true = UNIT.epsilon(10 * DELTA)
+    # Whoever sees a skipped round learns nothing, so δ goes twice as far.
+    true = UNIT.epsilon(2 * DELTA)
     found = [audit_bare(often_skipped, [300], seed, UNIT, 1000) for seed in range(5)]
     assert not any(map(refuted, found))
     assert all(one.row.trials == 1000 and 0.3 * true < one.row.epsilon_lower < true for (one,) in found)

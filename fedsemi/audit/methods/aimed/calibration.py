@@ -1,12 +1,14 @@
 """Choosing an aim, and measuring a step's shift, on pairs that are never counted."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from fedsemi.audit.methods.aimed.aim import Aim
@@ -21,16 +23,18 @@ from fedsemi.stats.strata import Strata
 _PAIRS = 8
 # Calibration aims where a usual δ makes the bound look.
 _RARE = Strata((1.0, 5e-5, 0.0), (0.0, 1.0))
+# Where a present score does not follow the absent one, every pair is best spent on a plain draw.
+UNAIMED = Strata((1.0, 0.0), (1.0,))
 # A coordinate with under this share of the typical variance is bare: one with noise gets there once in 10⁷.
 _BARE = 0.01
 # A tensor is weak if its variance is lower by this share, and by this many standard errors.
 _WEAKER, _CLEARLY = 0.04, 5.0
 # More bare stretches than these would add no dimensions that the bound needs, and are stored with the run.
 _MOST_SPANS = 2_000
-# The plain aim loses nothing to calibration's luck, so another must shift the score by this much more.
-_BETTER = 1.02
+# The plain aim loses nothing to calibration's luck, so another must promise this much more.
+_PLAIN_BONUS = 1.02
 # Values are binned most finely at both ends, where bare coordinates and bounded noise give a canary away.
-_BIN_SHARES = (0.01, 0.03, 0.1, 0.3, 0.7, 0.9, 0.97, 0.99, 0.997)
+_BIN_SHARES = (0.02, 0.05, 0.1, 0.14, 0.2, 0.3, 0.7, 0.9, 0.97, 0.99, 0.997)
 # Slopes are fitted on so many replays, and on no more values than this.
 _FITTED_REPLAYS, _FITTED_VALUES = 64, 2**22
 # Two replays of one seed that agree to this share differ by rounding alone.
@@ -40,32 +44,56 @@ _SAME = 1e-4
 @dataclass(frozen=True)
 class Calibration:
     aim: Aim
-    shift: float
-    """The mean of the present score less the absent one."""
+    shift: float | None
+    """Of the present score from the absent one. None where it does not follow that, so that aiming gains nothing."""
     replayable: bool
 
 
-def shifts(step: Step, aim: Aim, pairs: int, rng: Rng, on_absent: Callable[[Tensor], None] | None = None) -> Floats:
+def shifts(step: Step, aim: Aim, pairs: int, rng: Rng) -> Floats:
     """Equal streams give every step the same seeds and absent scores."""
-    experiment, found = AimedPairs(step, aim, _RARE, on_absent), []
-    for first, count in _batches(step, pairs, rng):
-        scores = experiment.run(first, count, rng.child(first))
-        found.append((scores["present"] - scores["absent"]).numpy())
-    return np.concatenate(found)
+    absent, present = _scores(AimedPairs(step, aim, _RARE), pairs, rng)
+    return present - absent
 
 
 def calibrate(step: Step, rng: Rng) -> Calibration:
     noise = _Noise()
-    found = [(Aim(), shifts(step, Aim(), _PAIRS, rng, noise.add))]
+    found = [_aimed(AimedPairs(step, Aim(), _RARE, noise.add), rng)]
     others = [*_weak_subspaces(noise.squares / _PAIRS, list(step.sizes))]
     if noise.is_odd():
         others.append(_value_by_value(step, rng.child("slopes")))
-    found += [(aim, shifts(step, aim, _PAIRS, rng)) for aim in others]
-    # The bound follows the low shifts more than the mean.
-    worth = [(values.mean() - values.std()) / (_BETTER if place else 1) for place, (_, values) in enumerate(found)]
-    aim, values = found[int(np.argmax(worth))]
+    found += [_aimed(AimedPairs(step, aim, _RARE), rng) for aim in others]
+    found += [_unaimed(step, one.aim, rng) for one in found if one.aim.slopes or one.shift < 0]
+    best = max(found, key=lambda one: one.epsilon * (_PLAIN_BONUS if one is found[0] and one.epsilon > 0 else 1))
     once, again = (step.views(None, 1, rng.child("repeat")).nan_to_num() for _ in range(2))
-    return Calibration(aim, float(values.mean()), bool((once - again).abs().max() <= _SAME * once.abs().max()))
+    replayable = bool((once - again).abs().max() <= _SAME * once.abs().max())
+    return Calibration(best.aim, best.shift if best.aimed else None, replayable)
+
+
+class _Candidate(NamedTuple):
+    aim: Aim
+    aimed: bool
+    shift: float
+    epsilon: float
+    """Roughly what it would certify."""
+
+
+def _aimed(experiment: AimedPairs, rng: Rng) -> _Candidate:
+    absent, present = _scores(experiment, _PAIRS, rng)
+    shift, rare = present - absent, float(absent.mean())
+    # The bound follows the low shifts, and its strata should suit the rounds that are not skipped.
+    epsilon = special.log_ndtr(-rare) - special.log_ndtr(-rare - shift.mean() + shift.std())
+    return _Candidate(experiment.aim, True, float(np.quantile(shift, 0.75)), float(epsilon))
+
+
+def _unaimed(step: Step, aim: Aim, rng: Rng) -> _Candidate:
+    _, present = _scores(AimedPairs(step, aim, UNAIMED), _PAIRS, rng)
+    return _Candidate(aim, False, 0.0, float(math.log(0.5) - special.log_ndtr(-np.median(present))))
+
+
+def _scores(experiment: AimedPairs, pairs: int, rng: Rng) -> tuple[Floats, Floats]:
+    batches = [experiment.run(first, count, rng.child(first)) for first, count in _batches(experiment.step, pairs, rng)]
+    absent, present = (torch.cat([batch[side] for batch in batches]).numpy() for side in ("absent", "present"))
+    return absent, present
 
 
 class _Noise:
@@ -74,15 +102,18 @@ class _Noise:
     def __init__(self) -> None:
         self.squares = torch.zeros(())
         self._kurtoses: list[float] = []
+        self._zeros: list[float] = []
 
     def add(self, views: Tensor) -> None:
         squares = views.nan_to_num(0, 0, 0).double().square_()
         self.squares = squares.sum(0) + self.squares
+        self._zeros += (squares == 0).double().mean(1).tolist()
         self._kurtoses += (squares.square().mean(1) / squares.mean(1).square()).nan_to_num(3).tolist()
 
     def is_odd(self) -> bool:
         """Whether its shape is clearly not Gaussian, which no fit could improve on."""
-        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
+        error = math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
+        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * error or any(_BARE < share < 1 for share in self._zeros)
 
 
 def _weak_subspaces(variances: Tensor, sizes: list[int]) -> Iterator[Aim]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsemi.audit.methods.aimed.aim import Aim
-from fedsemi.audit.methods.aimed.calibration import Calibration, calibrate, shifts
+from fedsemi.audit.methods.aimed.calibration import UNAIMED, Calibration, calibrate, shifts
 from fedsemi.audit.methods.aimed.pairs import pair_seconds
 from fedsemi.core.claims import Sees
 from fedsemi.core.records import Record
@@ -91,7 +91,15 @@ class Planner:
         for group in groups:
             if group not in shared.values():
                 goal, own_pairs = _goal(taking_part, len(scanned), row=False), round(group.share * pairs)
-                target = self._target(scanned[group.member], True, first.aim, group.shift, own_pairs, goal, step)
+                target = self._target(
+                    scanned[group.member],
+                    True,
+                    first.aim,
+                    None if first.shift is None else group.shift,
+                    own_pairs,
+                    goal,
+                    step,
+                )
                 target = target.model_copy(update={"share": group.share})
                 run_groups.append(RunGroup(rounds=[scanned[at] for at in group.steps], target=target))
         return Plan(
@@ -126,9 +134,10 @@ class Planner:
         return shared
 
     def _target(
-        self, round_: int, returning: bool, aim: Aim, shift: float, pairs: int, goal: Goal, like: Step
+        self, round_: int, returning: bool, aim: Aim, shift: float | None, pairs: int, goal: Goal, like: Step
     ) -> Target:
-        strata = plan_strata(pairs, self.delta, aim.dimensions(sum(like.sizes)), shift, goal)
+        dimensions = aim.dimensions(sum(like.sizes))
+        strata = UNAIMED if shift is None else plan_strata(pairs, self.delta, dimensions, shift, goal)
         return Target(round=round_, returning=returning, aim=aim, strata=strata)
 
 
