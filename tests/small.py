@@ -4,6 +4,7 @@ import torch
 
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.parts import Parts
+from fedsemi.scenario.catalog import ATTACKS, method_of
 from fedsemi.scenario.load import read_draft
 
 CPU = torch.device("cpu")
@@ -15,6 +16,7 @@ SMALL = {
 }
 # With 84 parameters, trials cost next to nothing.
 TINY = {"data.source": "synthetic", "data.rows": 2000, "data.classes": 4}
+SCORED_ATTACKS = [name for name in ATTACKS if not method_of(name)]
 _CACHE = InputCache()
 
 

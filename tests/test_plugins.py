@@ -97,17 +97,19 @@ class TestAMechanismIsAuditedAgainstItsOwnClaim:
     SETTINGS = TINY | {"privacy.mechanism": MECHANISM, "privacy.noise_multiplier": 2.0, "audit.trials": 10_000}
     SETTINGS |= {"privacy.options.decay": 0.8}
 
-    def test_a_sound_one_is_nearly_reached_though_it_leaks_more_than_central_claims(self, plugged):
-        result = plugged(self.SETTINGS)
+    @pytest.mark.parametrize("attack", ["semi", "aimed"])
+    def test_a_sound_one_is_nearly_reached_though_it_leaks_more_than_central_claims(self, plugged, attack):
+        result = plugged(self.SETTINGS | {"audit.attacks": [attack]})
         assert result.claim.epsilon == pytest.approx(Gaussian(1 / (2 * 0.8**3)).epsilon(1e-5))
         whole_run = Gaussian(sum((2 * 0.8**earlier) ** -2 for earlier in range(4)) ** 0.5)
         assert result.training.epsilon == pytest.approx(whole_run.epsilon(1e-5))
-        assert result.verdict == "not-refuted" and result.rows[0].epsilon_gaussian > 0.85 * result.claim.epsilon
-        assert result.rows[0].epsilon_gaussian > Gaussian(1 / 2).epsilon(1e-5)
+        reached = result.rows[0].epsilon_gaussian if attack == "semi" else result.epsilon_lower
+        assert result.verdict == "not-refuted" and reached > 0.85 * result.claim.epsilon > Gaussian(1 / 2).epsilon(1e-5)
 
-    def test_a_copy_whose_noise_decays_a_round_early_is_refuted(self, plugged, code):
+    @pytest.mark.parametrize("attack", ["semi", "aimed"])
+    def test_a_copy_whose_noise_decays_a_round_early_is_refuted(self, plugged, code, attack):
         edit(code / "decaying.py", "shape) * self.multiplier(round_)", "shape) * self.multiplier(round_ + 1)")
-        assert plugged(self.SETTINGS).verdict == "refuted"
+        assert plugged(self.SETTINGS | {"audit.attacks": [attack]}).verdict == "refuted"
 
     def test_a_target_sizes_its_noise(self, plugged):
         training = plugged(TINY | {"privacy.mechanism": MECHANISM, "privacy.target_epsilon": 3}).training
@@ -122,13 +124,22 @@ class TestAMechanismIsAuditedAgainstItsOwnClaim:
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(1, "not-refuted"), (0.6, "refuted")])
-@pytest.mark.parametrize("game", ["replay", "full"])
+@pytest.mark.parametrize(("game", "attack"), [("replay", "semi"), ("full", "semi"), ("replay", "aimed")])
 @pytest.mark.parametrize("name", ["AtTheStart", "OneRoundAhead"])
-def test_noise_that_is_drawn_ahead_is_drawn_anew_in_each_trial(plugged, code, name, game, share, verdict):
+def test_noise_that_is_drawn_ahead_is_drawn_anew_in_each_trial(plugged, code, name, game, attack, share, verdict):
     (code / "ahead.py").write_text(f"{DRAWS_AHEAD}\nSHARE = {share}\n")
     few = {"training.rounds": 2, "training.clients_per_round": 2, "training.batch_size": 60}
-    result = plugged(TINY | few | {"privacy.mechanism": f"ahead:{name}", "audit.game": game})
-    assert result.verdict == verdict and result.rows[0].auc > 0.73
+    result = plugged(TINY | few | {"privacy.mechanism": f"ahead:{name}", "audit.game": game, "audit.attacks": [attack]})
+    assert result.verdict == verdict
+    assert result.rows[0].auc > 0.73 if attack == "semi" else result.epsilon_lower > 0.8 * result.claim.epsilon
+
+
+@pytest.mark.parametrize("kept", ["NOISE", "self.__dict__.setdefault('noise', torch.randn(650))"])
+def test_noise_that_is_kept_outside_the_memory_is_refused(plugged, code, kept):
+    edit(code / "decaying.py", "rng.normal(*sums.vector.shape)", kept)
+    edit(code / "decaying.py", "import plugins", "import plugins\nimport torch\nNOISE = torch.randn(650)")
+    with pytest.raises(InputError, match="DecayingNoise keeps noise that it drew once"):
+        plugged(ALL)
 
 
 @pytest.mark.parametrize(

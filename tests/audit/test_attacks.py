@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from small import TINY
+from small import SCORED_ATTACKS, TINY
 
 from fedsemi.audit.scoring import ChosenAttack, Scoring
 from fedsemi.core.attack import Attack, Observer
@@ -20,7 +20,7 @@ def aucs(result):
 
 
 def test_every_attack_finds_a_plain_canary_and_semi_leads_its_view(audit):
-    settings = {"privacy.noise_multiplier": 0.5, "audit.rounds": "uniform", "audit.attacks": list(ATTACKS)}
+    settings = {"privacy.noise_multiplier": 0.5, "audit.rounds": "uniform", "audit.attacks": SCORED_ATTACKS}
     result = audit(FULL | settings | {"canary.kind": "mislabelled", "privacy.neighbours": "replace"})
     auc = aucs(result)
     assert all(row.round is None for row in result.rows)

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from small import SMALL, TINY, small_subject
+from small import SCORED_ATTACKS, SMALL, TINY, small_subject
 
 import fedsemi
 from fedsemi import InputError
 from fedsemi.core.seeds import seeded_globals
-from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.simulator.system import System
 
 FEW = {"audit.trials": 8, "audit.reference_size": 20, "training.rounds": 2, "training.clients_per_round": 2}
@@ -21,8 +20,9 @@ PATHS = {
     "ftrl": {"privacy.mechanism": "ftrl", "audit.release_every": 2, "canary.kind": "mislabelled"},
     "none": {"privacy.mechanism": "none", "model.kind": "cnn", "canary.participation": "sampled"},
     "dp-sgd": {"privacy.mechanism": "dp-sgd", "privacy.neighbours": "replace", "model.pretrain_epochs": 1},
-    "full": {"audit.game": "full", "audit.rounds": "uniform", "audit.attacks": list(ATTACKS), "model.kind": "mlp"},
+    "full": {"audit.game": "full", "audit.rounds": "uniform", "audit.attacks": SCORED_ATTACKS, "model.kind": "mlp"},
     "one-run": {"audit.game": "one-run", "audit.canaries": 40},
+    "aimed": {"audit.attacks": ["aimed"], "audit.pairs": 100, "server.optimizer": "fedavgm"},
     "mean": {"audit.game": "mean"},
 }
 CODE = """
