@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special
 
 from fedsemi.core.claims import Curve, Guarantee
 from fedsemi.core.errors import InputError
@@ -78,6 +77,8 @@ class GaussianReleases:
         return replace(self, count=most).unsampled.epsilon(delta - self._chance_of_more_than(most))
 
     def _chance_of_more_than(self, releases: int) -> float:
+        from scipy import special  # Not at the top: checking a scenario imports this module.
+
         return float(special.betainc(releases + 1, self.count - releases, self.rate)) if releases < self.count else 0.0
 
 
@@ -106,6 +107,7 @@ def worst(claims: Sequence[Guarantee], delta: float) -> Guarantee:
 
 def noise_for(target: float, delta: float, claims_at: Callable[[float], Sequence[Guarantee]]) -> float:
     """The least noise multiplier, to within 0.1%, at which no claim spends more than `target`."""
+    from scipy import optimize
 
     def solve(which: int, coarseness: float, start: float, step: float) -> float:
         def excess(log_noise: float) -> float:

@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
 
 from fedsemi.stats import Floats
 
@@ -36,13 +35,19 @@ class Gaussian:
     mu: float
 
     def power(self, fpr: Floats) -> Floats:
+        from scipy import special  # Not at the top: checking a scenario imports this module.
+
         return special.ndtr(special.ndtri(fpr) + self.mu)
 
     def size(self, tpr: Floats) -> Floats:
+        from scipy import special
+
         return special.ndtr(special.ndtri(tpr) - self.mu)
 
     def epsilon(self, delta: float) -> float:
         """The smallest ε with Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) ≤ δ."""
+        from scipy import optimize, special
+
         mu = self.mu
         if mu > _LARGE_MU and delta > 0:
             return mu * (mu / 2 - float(special.ndtri(delta)))
