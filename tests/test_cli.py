@@ -59,7 +59,7 @@ def test_a_run_leaves_its_folder_and_strict_json(invoke, tmp_path):
     shown = invoke("run", "small.toml", "--out", "moved").stdout
     assert (
         "Not refuted." in shown
-        and f"{printed['epsilon_lower']:.2f}" in shown
+        and f"between {int(100 * printed['epsilon_lower']) / 100:.2f}" in shown
         and "does not prove" in " ".join(shown.split())
     )
 

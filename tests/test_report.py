@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.image import imread
 from outcomes import contents
+from small import SCORED_ATTACKS
 
 import fedsemi
 from fedsemi.core.records import Claim, Finding, TrainingSummary
@@ -135,11 +136,11 @@ def test_a_page_leads_with_the_verdict_and_needs_nothing_else(tmp_path):
     images = np.linspace(-1, 1, 2 * 3 * 8 * 8, dtype=np.float32).reshape(2, 3, 8, 8)
     write_run_report(made_up_run(tmp_path, rounds=(1, 2, 3), attacks=("semi", "loss-diff"), canary=images))
     page = Parsed(tmp_path)
-    assert page.text.startswith("Not refuted The audit shows ε ≥ 2.50")
+    assert page.text.startswith("Not refuted The worst round's true ε is between 2.50 and 4.00")
     assert re.search(
-        r"Claimed ε 4\.00.*Audited ε ≥ 2\.50.*Confidence 95%.*Ceiling 6\.25.*A note\..*torch 9\.9", page.text
+        r"62% of the claim.*95% confidence.*semi headline models 3 2\.50 3\.75 6\.25.*A note\..*torch 9\.9", page.text
     )
-    assert ATTACKS["loss-diff"].view in page.text and "stronger observer" not in page.text
+    assert ATTACKS["loss-diff"].view in page.text and "covers more than" not in page.text
     assert "script" not in page.tags and all(address.startswith(("#", "data:")) for address in page.addresses)
     plots = plot_texts(tmp_path)
     assert set(plots) == {"leakage", "roc", "scores", "attacks"} and page.tags.count("svg") == 4
@@ -153,17 +154,23 @@ def test_a_page_leads_with_the_verdict_and_needs_nothing_else(tmp_path):
 
 TIED, HUGE = np.ones(400), np.r_[-np.inf, np.linspace(-1, 1, 398) * 1.7e308, np.inf]
 SHAPES = {
-    "no claim": ({"claim": None, "bound": 0.0}, "There is no claim to test"),
-    "refuted": ({"verdict": "refuted", "exceeded": "epsilon", "p_value": 0.0, "bound": 5.0}, "leaks more than"),
-    "one run": ({"keys": {"audit.game": "one-run"}, "rounds": (None,)}, "with 400 canaries"),
-    "one side": ({"keys": {"audit.game": "one-run"}, "rounds": (None,), "scores": (TIED[:0], TIED)}, "Ceiling"),
+    "no claim": ({"claim": None, "bound": 0.0}, "there is no claim to test"),
+    "refuted": (
+        {"verdict": "refuted", "exceeded": "epsilon", "refutes": ["round"], "p_value": 0.0, "bound": 5.0},
+        "at least 5.00, where 4.00",
+    ),
+    "one run": ({"keys": {"audit.game": "one-run"}, "rounds": (None,)}, "holds .* canaries"),
+    "one side": ({"keys": {"audit.game": "one-run"}, "rounds": (None,), "scores": (TIED[:0], TIED)}, "ceiling"),
     "mean": ({"keys": {"audit.game": "mean"}, "claim": None, "accuracy": None, "loss": None}, "running mean"),
     "auto": ({"predicted_by_round": {9: 1.0, 10: 2.0}}, "Leakage by round"),
-    "long": ({"rounds": range(1, 301), "attacks": tuple(ATTACKS), "trials": 4}, "All 3,900 rows"),
+    "long": ({"rounds": range(1, 301), "attacks": SCORED_ATTACKS, "trials": 4}, "All 3,900 rows"),
     "tied": ({"scores": (TIED, TIED)}, "canary absent"),
     "huge": ({"scores": (HUGE, HUGE), "claim": 1e12}, "off the scale"),
-    "local": ({"keys": {"privacy.mechanism": "local"}}, "each client's own message.* gap of 1.50"),
-    "dp-sgd": ({"keys": {"privacy.mechanism": "dp-sgd"}}, "every step of each client's training.* gap of 1.50"),
+    "local": ({"keys": {"privacy.mechanism": "local"}}, "each client's own message. This audit saw no more"),
+    "dp-sgd": (
+        {"keys": {"privacy.mechanism": "dp-sgd"}},
+        "every step of each client's training. This audit saw no more",
+    ),
 }
 
 
@@ -258,7 +265,7 @@ def test_scopes_units_and_utilities_never_share_a_plot(tmp_path):
         "loss-accountant-run-record": {"3"},
     }
     text = Parsed(tmp_path / "out").text
-    assert "1.50 †" in text and "privacy.mechanism = dp-sgd" in text
+    assert "62% †" in text and "privacy.mechanism = dp-sgd" in text
 
 
 def test_a_comparison_is_labelled_by_what_differs(tmp_path, monkeypatch):

@@ -59,7 +59,9 @@ def _curve(result: Result, row: Row, certified: tuple[Floats, Floats]) -> Plot:
             lower.set_ylim(0, 1.25 * ratio.max(initial=1))
             lower.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         panel.tick_params(labelbottom=False)
-        caption += " The lower panel divides it by the claimed limit: near 1 the claim is tight, and above 1 the attack exceeds it."
+        caption += " Below, it is divided by the claimed limit: near 1 the claim is tight, and above 1 it is exceeded."
+        if ratio[:-1].max() > 1 and "round" not in result.refutes:
+            caption += " This excess may be chance: a refutation needs more."
     canvas.explain("guessing", panel.plot([low, 1], [low, 1], ":", color=GREY))
     for axis in (panel.yaxis, *(each.xaxis for each in canvas.panels)):
         tick_decades(axis, low, 1)

@@ -110,12 +110,12 @@ class Canvas:
         return Plot(name, title, caption, text.getvalue())
 
 
-def tick_decades(axis: Axis, low: float, high: float, most: int = 7) -> None:
+def tick_decades(axis: Axis, low: float, high: float) -> None:
     """A few round values on a logarithmic axis, in plain text."""
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-    steps = (1, 3) if high / low < 100 and most > 3 else (1,)
+    steps = (1, 3) if high / low < 100 else (1,)
     ticks = [
-        step * 10.0**power for power in range(last, first - 1, -math.ceil((last - first + 1) / most)) for step in steps
+        step * 10.0**power for power in range(last, first - 1, -math.ceil((last - first + 1) / 7)) for step in steps
     ]
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(_decade))

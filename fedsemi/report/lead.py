@@ -16,6 +16,8 @@ from fedsemi.stats.looks import FALSE_ALARM_RATE
 # Shares of a claim that are certified. From the first, a better analysis could gain a tenth at most. Below the
 # second, the bound would have to more than double to reach the claim.
 _TIGHT, _WEAK = 0.9, 0.5
+# A larger p-value says nothing, and is not shown.
+_SUSPECT = 0.05
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Lead:
         """Of the certified figure."""
         result, worst = self.result, f"the worst {self.result.claim.unit}"
         if covers != result.claim.covers:
-            return f"For {worst}, composed of {result.training.composed_steps:,} steps."
+            return f"For {worst}, taking part like any other; composed of {result.training.composed_steps:,} steps."
         row = self.violation.row if self.violation else strongest(result.rows)
         composed = f", composed of {row.composed_steps:,} steps" if row.composed_steps else ""
         return f"For {worst if row.attack == AIMED else 'this canary'}, by {wording.row_title(row)}{composed}."
@@ -95,7 +97,7 @@ class Lead:
             return Standing(covers, "In doubt", f"ε ≥ {low}", sentence, f"Its true ε is at least {low}.")
         if lower > claimed:
             sentence = f"{subject}'s ε appears to be at least {low}, above the claimed {high}."
-            remark = f"That is short of a refutation, and may be chance. {wording.advice(result.scenario)}"
+            remark = "That is short of a refutation, and may be chance."
             return Standing(covers, "In doubt", f"ε ≥ {low}", sentence, remark)
         label, remark = self._tightness(covers, lower, claimed)
         sentence = f"{subject}'s true ε is between {low} and {high}, if the claim holds."
@@ -109,7 +111,7 @@ class Lead:
         if lower >= _WEAK * claimed:
             remark = f"The audit certifies {share} of the claim. The rest may be slack in the claim, or in the audit."
             return "Not refuted", remark
-        return "Too weak to say", (
+        return "Audit too weak to say", (
             f"The audit is too weak to say whether the claim holds: it certifies only {share} of it. "
             f"The claim may also be loose. {advice}"
         ).strip()
@@ -123,14 +125,16 @@ class Lead:
         if covers != self.result.claim.covers or not (found := self.violation):
             sentence = f"{opening}: an attack does better than the claimed mechanism allows."
             return Standing(covers, "Refuted", "More than allowed", sentence, remark, refuted=True)
-        times = apart(found.times, 1.0)[0]
+        times, certified = apart(found.times, 1.0)[0], found.row.attack == AIMED
         sentence = (
             f"{opening}: at a false-positive rate of {rate_text(found.fpr)}, {found.row.attack} detects a "
-            f"{self.result.claim.unit} {'at least' if found.row.attack == AIMED else 'about'} {times} times as often "
+            f"{self.result.claim.unit} {'at least' if certified else 'about'} {times} times as often "
             "as the claim allows."
         )
         if found.noise_share is not None and (share := math.ceil(100 * found.noise_share)) < 100:
-            remark = f"That is as if the noise were {share}% of what is claimed. {remark}"
+            remark = (
+                f"That is as if the noise were {'at most' if certified else 'about'} {share}% of the claim. {remark}"
+            )
         return Standing(covers, "Refuted", f"{times} × the allowed power", sentence, remark, refuted=True)
 
     def _subject(self, covers: Covers) -> str:
@@ -173,6 +177,12 @@ def _refuted(lead: Lead) -> Iterator[str]:
 def _not_refuted(lead: Lead) -> Iterator[str]:
     first = lead.standings[0]
     yield from (first.sentence, first.remark)
+    if (p_value := lead.result.p_value) is not None and p_value <= _SUSPECT:
+        # Rounded up, so that it cannot seem to reach the level.
+        yield (
+            f"There is some evidence against the claim (p ≤ {math.ceil(1e4 * p_value) / 1e4:g}), but a refutation "
+            f"needs p ≤ {FALSE_ALARM_RATE:g}. {wording.advice(lead.result.scenario)}"
+        )
     yield f"This does not prove the system private: a stronger attack may exist. {_error_rates(lead.result)}"
 
 

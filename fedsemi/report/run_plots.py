@@ -34,8 +34,8 @@ def canary_plots(result: Result, evidence: Evidence) -> list[Plot]:
     with house_style():
         if evidence.histogram:
             plots += [_roc(question.best, evidence, colours), _scores(question.best, evidence.histogram)]
-        # Beside an aimed row, a lone bar would add nothing.
-        if len(question.by_attack) > 1 or not worst_case(result):
+        # A lone bar adds nothing to an aimed row, and below a refuted claim it would read as a pass.
+        if len(question.by_attack) > 1 or not (worst_case(result) or wording.is_refuted_by_curve(result)):
             plots.append(_attacks(result, question.best_of_each, colours))
     return plots
 
@@ -92,7 +92,7 @@ def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
     canvas = Canvas((0.5 + 0.21 * len(rows),), left=0.3 + 0.07 * max(len(row.attack) for row in rows))
     panel, places = canvas.panels[0], range(len(rows))
     bars = panel.barh(places, [row.epsilon_lower for row in rows], 0.55, color=[colours[row.attack] for row in rows])
-    canvas.explain("audited ε", bars[::-1])
+    canvas.explain("certified ε", bars[::-1])
     readings, ceilings = [row.epsilon_gaussian or 0 for row in rows], [row.epsilon_ceiling or 0 for row in rows]
     canvas.explain(wording.GAUSSIAN_LABEL, panel.plot(readings, places, "o", color=INK, mfc="white", clip_on=False))
     canvas.explain("ceiling", panel.plot(ceilings, places, "|", color=GREY, ms=12, mew=1.6))
