@@ -78,7 +78,7 @@ from fedsemi.scenario.sweep import expand
 
 audit = {"game": "full", "attacks": list(ATTACKS)}
 cells = expand(read_draft({"audit": audit, "sweep": {"privacy.mechanism": list(MECHANISMS)}}))
-print(len(cells), *{"torch", "flwr", "ray"} & set(sys.modules))
+print(len(cells), *{"torch", "flwr", "ray", "scipy"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.split() == [str(len(MECHANISMS))]

@@ -184,7 +184,7 @@ def test_repeating_the_command_makes_a_lost_file_again_at_no_further_look(folder
         assert done.exit_code == 2 and name in done.stderr and "Repeat the command" in done.stderr
     again = run(folder)
     assert (again.rows, again.notes, again.p_value) == (original.rows, original.notes, original.p_value)
-    assert json.loads((folder / "run.json").read_text())["looks"] == [40]
+    assert json.loads((folder / "run.json").read_text())["looks"] == ["40 trials"]
     # These two hold the time that the run took.
     if name not in ("result.json", "report.html"):
         assert (folder / name).read_bytes() == (original.folder / name).read_bytes()

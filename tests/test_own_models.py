@@ -156,7 +156,7 @@ def scenario(tmp_path):
             "model": {"kind": kind if kind == "softmax" else f"mine:{kind}"} | model,
             "training": {"rounds": 2, "clients_per_round": 2, "learning_rate": 0.5},
             "privacy": privacy or {},
-            "audit": {"trials": 300, "reference_size": 20},
+            "audit": {"trials": 300, "pairs": 100, "reference_size": 20},
             "compute": {"workers": 0, "device": "cpu"},
         }
 

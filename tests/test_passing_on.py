@@ -82,7 +82,7 @@ def test_cells_are_on_the_terminal_and_are_passed_on_only_while_asked_for(invoke
     assert SECRET not in invoke("run", scenario, "--out", out, "--json").stdout
     assert not quoting(out) and fedsemi.load(out) == first
     assert blocks == {path: path.stat().st_mtime_ns for path in blocks}
-    assert json.loads((out / "run.json").read_text())["looks"] == [20]
+    assert json.loads((out / "run.json").read_text())["looks"] == ["20 trials"]
 
 
 @pytest.mark.parametrize("sweep", [{}, {"sweep.seed": [0]}], ids=["run", "sweep"])

@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.image import imread
 from outcomes import contents
+from small import SCORED_ATTACKS
 
 import fedsemi
 from fedsemi.core.records import Claim, Finding, TrainingSummary
@@ -59,14 +60,14 @@ def made_up_run(
                 )
             )  # fmt: skip
         np.savez(scores_path(folder, round_), **saved)
-    unit = "record" if scenario.record_level else "client"
+    unit, observer = scenario.mechanism.unit, scenario.mechanism.observers[0]
     values = {
         "verdict": "not-refuted" if claim else "no-claim",
         "exceeded": None,
         "p_value": claim and 0.5,
         "confidence": 0.95,
         "epsilon_lower": bound,
-        "claim": Claim(epsilon=claim, delta=1e-5, unit=unit, neighbours="add-remove", covers=covers),
+        "claim": Claim(epsilon=claim, delta=1e-5, unit=unit, neighbours="add-remove", covers=covers, observer=observer),
         "training": TrainingSummary(
             epsilon=claim and claim * (1 if covers == "run" else 3), accuracy=accuracy, loss=loss
         ),
@@ -139,7 +140,7 @@ def test_a_page_leads_with_the_verdict_and_needs_nothing_else(tmp_path):
     assert re.search(
         r"Claimed ε 4\.00.*Audited ε ≥ 2\.50.*Confidence 95%.*Ceiling 6\.25.*A note\..*torch 9\.9", page.text
     )
-    assert ATTACKS["loss-diff"].view in page.text and "stronger observer" not in page.text
+    assert str(ATTACKS["loss-diff"].view) in page.text and "stronger observer" not in page.text
     assert "script" not in page.tags and all(address.startswith(("#", "data:")) for address in page.addresses)
     plots = plot_texts(tmp_path)
     assert set(plots) == {"leakage", "roc", "scores", "attacks"} and page.tags.count("svg") == 4
@@ -159,7 +160,7 @@ SHAPES = {
     "one side": ({"keys": {"audit.game": "one-run"}, "rounds": (None,), "scores": (TIED[:0], TIED)}, "Ceiling"),
     "mean": ({"keys": {"audit.game": "mean"}, "claim": None, "accuracy": None, "loss": None}, "running mean"),
     "auto": ({"predicted_by_round": {9: 1.0, 10: 2.0}}, "Leakage by round"),
-    "long": ({"rounds": range(1, 301), "attacks": tuple(ATTACKS), "trials": 4}, "All 3,900 rows"),
+    "long": ({"rounds": range(1, 301), "attacks": SCORED_ATTACKS, "trials": 4}, "All 3,900 rows"),
     "tied": ({"scores": (TIED, TIED)}, "canary absent"),
     "huge": ({"scores": (HUGE, HUGE), "claim": 1e12}, "off the scale"),
     "local": ({"keys": {"privacy.mechanism": "local"}}, "each client's own message.* gap of 1.50"),

@@ -83,7 +83,10 @@ def test_refusals(overrides, message):
     [
         ({}, "audit.rounds", [10]),
         ({"training.rounds": 3}, "audit.rounds", [3]),
-        ({}, "audit.trials", 100_000),
+        ({}, "audit.attacks", ["semi", "aimed"]),
+        ({"canary.kind": "natural"}, "audit.attacks", ["semi"]),
+        ({}, "audit.trials", 10_000),
+        ({"audit.attacks": ["semi"]}, "audit.trials", 100_000),
         ({"audit.trials": 1e5}, "audit.trials", 100_000),
         ({"audit.game": "full"}, "audit.trials", 2000),
         ({"privacy.mechanism": "dp-sgd"}, "audit.trials", 2000),
@@ -93,7 +96,7 @@ def test_refusals(overrides, message):
         ({"data.clients": 4}, "training.clients_per_round", 4),
         ({"privacy.target_epsilon": 3}, "privacy.noise_multiplier", None),
         ({"training.local_steps": 3}, "training.local_epochs", None),
-        ({"audit.estimator": "clopper-pearson"}, "audit.calibration_trials", 10_000),
+        ({"audit.estimator": "clopper-pearson", "audit.attacks": ["semi"]}, "audit.calibration_trials", 10_000),
     ],
 )
 def test_defaults_follow_their_context(overrides, key, expected):

@@ -48,7 +48,7 @@ def test_a_copy_of_the_scenario_runs_at_a_small_size(name, tmp_path, monkeypatch
     cell = expand(draft)[-1].settings if draft.values.get("sweep") else {}
     small = {"training.rounds": 2, "audit.trials": 8, "audit.calibration_trials": 20, "compute.workers": 0, "sweep": {}}
     if "flower" not in draft.values:
-        small |= {"audit.reference_size": 20, "audit.canaries": 50}
+        small |= {"audit.reference_size": 20, "audit.canaries": 50, "audit.pairs": 50}
     small |= stand_in_data(name, tmp_path, cifar_archive)
     result = fedsemi.run(draft.origin, tmp_path / "out", overrides=cell | small)
     assert result.rows and all(row.trials in (8, 50) for row in result.rows)

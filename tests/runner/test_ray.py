@@ -23,11 +23,11 @@ from small import SMALL
 
 import fedsemi
 from fedsemi.core.errors import AuditError
+from fedsemi.core.usercode import load_object
 from fedsemi.runner import blocks, ray_pool, workers
 from fedsemi.runner.progress import Progress
 from fedsemi.runner.ray_start import quiet_environment, ray_session
 from fedsemi.scenario.schema import Compute
-from fedsemi.core.usercode import load_object
 
 # Large enough for the stored updates and the data to go through the object store.
 SETTINGS = {"model.kind": "mlp", "audit.trials": 5000, "audit.rounds": [1, 4], "canary.kind": "natural"}
