@@ -26,6 +26,7 @@ def bounds(absent, present) -> list[float]:
 def by_fedsemi() -> list:
     with TemporaryDirectory() as folder:
         words = ["run", "fashion-dp-fedavg", "--set", f"audit.trials={TRIALS}", "--out", folder, "--json"]
+        words += ["--set", "audit.attacks=[semi]"]
         began = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", "fedsemi", *words], capture_output=True, check=True)
         seconds = time.perf_counter() - began

@@ -25,7 +25,7 @@ def stock_strategy():
 def replay_seconds() -> tuple[float, float]:
     """The wall time of a trial in the best of several batches, and the part of it spent in the strategy."""
     work_on_one_thread()
-    settings = {"training.rounds": ROUND + 2, "audit.rounds": [ROUND]}
+    settings = {"training.rounds": ROUND + 2, "audit.rounds": [ROUND], "audit.attacks": ["semi"]}
     own = parts_of(settings | {"base": str(Path(__file__).parent), "flower.strategy": "own_code:stock_strategy"})
     inside = 0.0
 

@@ -7,6 +7,7 @@ from common import print_table, run_parts
 import fedsemi
 
 REFERENCE = "fashion-dp-fedavg"
+SEMI = {"audit.attacks": ["semi"]}
 HEADINGS = ["Claim", "Audited", "of claim", "Gaussian reading", "of claim"]
 
 
@@ -17,7 +18,7 @@ def figures(result) -> list[float]:
 
 
 def compare(name: str, cases: dict[str, dict]) -> None:
-    rows = [[label, *figures(fedsemi.run(name, overrides=overrides))] for label, overrides in cases.items()]
+    rows = [[label, *figures(fedsemi.run(name, overrides=SEMI | overrides))] for label, overrides in cases.items()]
     print_table(["", *HEADINGS], rows)
 
 
@@ -60,7 +61,7 @@ def best_round() -> None:
 
 
 def returning_client() -> None:
-    results = [fedsemi.run("leakage/returning-client", overrides={"seed": seed}) for seed in range(5)]
+    results = [fedsemi.run("leakage/returning-client", overrides=SEMI | {"seed": seed}) for seed in range(5)]
     bounds = [result.epsilon_lower for result in results]
     print(f"Claim {results[0].claim.epsilon:.2f}; audited {', '.join(f'{bound:.2f}' for bound in bounds)}")
     print(f"Median over claim: {statistics.median(bounds) / results[0].claim.epsilon:.2f}")

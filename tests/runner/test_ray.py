@@ -51,7 +51,7 @@ class Trials:
         self.fault = fault
     def batch_size(self, device_type):
         return 1
-    def run(self, present, trials, rng):
+    def run(self, first, count, rng):
         from constants import VALUE
         if self.fault == "error":
             {}["gone"]
@@ -71,7 +71,7 @@ def plugin(folder, value=1.0, fault=None):
 def values_from(pool, experiment):
     results = list(pool.run(experiment, BLOCKS))
     assert sorted(block.start for block, _ in results) == [block.start for block in BLOCKS]
-    return {arrays["value.present"].item() for _, arrays in results}
+    return {arrays["value"].item() for _, arrays in results}
 
 
 def all_scores(result):
