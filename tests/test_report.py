@@ -60,14 +60,14 @@ def made_up_run(
                 )
             )  # fmt: skip
         np.savez(scores_path(folder, round_), **saved)
-    unit = "record" if scenario.record_level else "client"
+    unit, observer = scenario.mechanism.unit, scenario.mechanism.observers[0]
     values = {
         "verdict": "not-refuted" if claim else "no-claim",
         "exceeded": None,
         "p_value": claim and 0.5,
         "confidence": 0.95,
         "epsilon_lower": bound,
-        "claim": Claim(epsilon=claim, delta=1e-5, unit=unit, neighbours="add-remove", covers=covers),
+        "claim": Claim(epsilon=claim, delta=1e-5, unit=unit, neighbours="add-remove", covers=covers, observer=observer),
         "training": TrainingSummary(
             epsilon=claim and claim * (1 if covers == "run" else 3), accuracy=accuracy, loss=loss
         ),
