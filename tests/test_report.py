@@ -140,7 +140,7 @@ def test_a_page_leads_with_the_verdict_and_needs_nothing_else(tmp_path):
     assert re.search(
         r"62% of the claim.*95% confidence.*semi headline models 3 2\.50 3\.75 6\.25.*A note\..*torch 9\.9", page.text
     )
-    assert ATTACKS["loss-diff"].view in page.text and "covers more than" not in page.text
+    assert str(ATTACKS["loss-diff"].view) in page.text and "covers more than" not in page.text
     assert "script" not in page.tags and all(address.startswith(("#", "data:")) for address in page.addresses)
     plots = plot_texts(tmp_path)
     assert set(plots) == {"leakage", "roc", "scores", "attacks"} and page.tags.count("svg") == 4

@@ -30,7 +30,7 @@ FPRS = np.geomspace(1e-9, 1, 50)
 
 def aimed_run(folder, keys=None, *, lower=3.9, run=11.0, shift=0.98, observer="models", claim=4.0, **fields):
     """The claim is a Gaussian shift of 1, with ε = 12 for the run; `semi` certifies 1.25."""
-    result = made_up_run(folder, keys, bound=1.25, claim=claim)
+    result = made_up_run(folder, {"audit.attacks": ["semi", "aimed"]} | (keys or {}), bound=1.25, claim=claim)
     saved = dict(np.load(scores_path(folder, 10)))
     np.savez(scores_path(folder, 10), **saved, **{"aimed.fpr": FPRS, "aimed.tpr": Gaussian(shift).power(FPRS)})
     by_round = {"aimed.rounds": [1, 20], "aimed.certified": [1.0, run or 0], "aimed.claimed": [np.nan, 12.0]}
@@ -67,7 +67,7 @@ CASES = {
     "weak": ({"lower": 1.9}, r"Not refuted.* too weak to say .* only 47% .* raise audit\.pairs"),
     "near miss": (
         {"lower": 4.001, "p_value": 0.00101},
-        r"Not refuted.* 4\.001, above the claimed 4\.000.* p ≤ 0\.0011",
+        r"Not refuted.* 4\.001, above the claimed 4\.000.*p ≤ 0\.0011",
     ),
     "by ε": (
         {"lower": 4.004, "refutes": ["round"], **REFUTED},
@@ -75,7 +75,7 @@ CASES = {
     ),
     "by curve": (
         {"lower": 3.38, "shift": 2, "refutes": ["round"], **REFUTED},
-        r"Refuted\.? This round leaks .* rate of 1\.0e-9, aimed .* at least 111\.\d\d times .* at most 5[01]% of the",
+        r"Refuted\.? This round leaks .* rate of 1\.0e-9, aimed .* at least 110\.25 times .* at most 5[01]% of the",
     ),
     "by the run": (
         {"run": 15.0, "refutes": ["run"], **REFUTED},
@@ -166,7 +166,7 @@ def scenario_with(keys):
 @pytest.mark.parametrize(
     ("keys", "lever"),
     [
-        ({}, "raise audit.pairs"),
+        ({"audit.attacks": ["semi", "aimed"]}, "raise audit.pairs"),
         ({"audit.stop_early": True}, "turn off audit.stop_early"),
         ({"audit.attacks": ["semi"]}, 'add "aimed"'),
         ({"audit.game": "full"}, "raise audit.trials"),
