@@ -122,7 +122,7 @@ def test_bound(invoke, tmp_path):
     assert (
         json.loads(invoke("bound", "scores.csv", "--delta", "1e-5", "--json").stdout)["epsilon_lower"] == expected > 2
     )
-    assert f"ε ≥ {expected:.2f}" in invoke("bound", "scores.csv", "--delta", "1e-5").stdout
+    assert f"ε ≥ {int(100 * expected) / 100:.2f}" in invoke("bound", "scores.csv", "--delta", "1e-5").stdout
     assert invoke("bound", "scores.csv", "--delta", "2").exit_code == 2
 
 
