@@ -18,7 +18,13 @@ PATHS = {
     "adaptive": {"privacy.mechanism": "adaptive", "server.optimizer": "fedyogi", "canary.kind": "crafted"},
     "distributed": {"privacy.mechanism": "distributed", "training.dropout": 0.3, "privacy.neighbours": "replace"},
     "ftrl": {"privacy.mechanism": "ftrl", "audit.release_every": 2, "canary.kind": "mislabelled"},
-    "none": {"privacy.mechanism": "none", "model.kind": "cnn", "canary.participation": "sampled"},
+    # A cohort large enough that the canary is drawn in some of the few trials.
+    "none": {
+        "privacy.mechanism": "none",
+        "model.kind": "cnn",
+        "canary.participation": "sampled",
+        "training.clients_per_round": 10,
+    },
     "dp-sgd": {"privacy.mechanism": "dp-sgd", "privacy.neighbours": "replace", "model.pretrain_epochs": 1},
     "full": {"audit.game": "full", "audit.rounds": "uniform", "audit.attacks": SCORED_ATTACKS, "model.kind": "mlp"},
     "one-run": {"audit.game": "one-run", "audit.canaries": 40},

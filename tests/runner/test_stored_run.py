@@ -13,11 +13,20 @@ from fedsemi.report.write import rebuild_report
 STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
 
+def as_far_as(stored, loaded):
+    """`loaded` without the fields that later formats added."""
+    if isinstance(stored, dict):
+        return {key: as_far_as(value, loaded[key]) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [as_far_as(*pair) for pair in zip(stored, loaded, strict=True)]
+    return loaded
+
+
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
 def test_a_stored_run_opens_whole(folder, tmp_path):
     result = fedsemi.load(shutil.copytree(folder, tmp_path / "moved"))
     stored, loaded = json.loads((folder / "result.json").read_text(encoding="utf-8")), json.loads(result.to_json())
-    assert all(loaded[key] == value for key, value in stored.items() if key != "format")
+    assert as_far_as(stored, loaded) | {"format": stored["format"]} == stored
     assert result.scenario.audit.attacks == ["semi", "cosine"] and len(result.rows) == 4
     for row in result.rows:
         bound = fedsemi.epsilon_lower_bound(*result.scores(row), delta=result.claim.delta)
