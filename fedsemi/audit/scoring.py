@@ -9,10 +9,12 @@ from fedsemi.core.attack import Attack, Observer, Scorer
 from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.releases import Releases
-from fedsemi.core.usercode import users_code_in
+from fedsemi.core.usercode import is_plugin, users_code_in
 from fedsemi.core.view import View
 
 HIT_SUFFIX = ".names_round"
+# Batches of two sizes may add up in another order, which moves a score by less than this share.
+_ROUNDING = 1e-3
 
 
 class ChosenAttack(NamedTuple):
@@ -32,6 +34,7 @@ class Scoring:
             self._losses = observer.auditor.losses(observer.canary.data)
         every_round = tuple(range(1, observer.released[-1] + 1))
         self._scorers: list[Scorer] = []
+        self._untried = {name for name, attack, _ in attacks if is_plugin(attack)}
         shared: dict[object, Scorer] = {}
         for _, attack, view in attacks:
             rounds = insertion.rounds if view.knows_round else every_round
@@ -43,6 +46,21 @@ class Scoring:
 
     def __call__(self, models: Releases, place: Tensor | None) -> dict[str, Tensor]:
         """`place` is each trial's position among the insertion's rounds; None where evidence on all adds up."""
+        scores = self._scores(models, place)
+        if self._untried and (half := len(models.values[-1]) // 2):
+            fewer = Releases(models.rounds, [values[:half] for values in models.values])
+            again = self._scores(fewer, None if place is None else place[:half])
+            for name in self._untried:
+                whole, part = scores[name][:half].double(), again[name].double()
+                if (whole - part).abs().max() > _ROUNDING * whole.abs().max():
+                    raise AuditError(
+                        f'The attack "{name}" scores a trial differently beside other trials, or at random. Trials '
+                        "would not be independent, so a bound could be too high. Score each from its own row alone."
+                    )
+            self._untried = set()
+        return scores
+
+    def _scores(self, models: Releases, place: Tensor | None) -> dict[str, Tensor]:
         seen, by_scorer, scores = {"weights": models}, {}, {}
         if self._losses:
             seen["losses"] = Releases(models.rounds, list(map(self._losses, models.values)))

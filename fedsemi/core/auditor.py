@@ -16,6 +16,9 @@ from fedsemi.core.shards import Shards
 
 # By step, the noisy sum that the observer recovers.
 StepSums = dict[int, Tensor]
+# A coordinate with under this share of the mean variance has no noise. In eight draws, one with noise gets there
+# once in 10⁷.
+BARE = 0.01
 # After so many rounds, the usual momentum of 0.9 has let out two thirds of what it took in.
 _HIDDEN_STATE_HORIZON = 10
 
@@ -27,6 +30,8 @@ class Contribution:
     update: Tensor | None = None
     """1 × parameters. At record level, a negative per-example gradient."""
     data: Shards | None = None
+    rows: int | None = None
+    """Those that a client with an update reports. By default an ordinary client's."""
 
 
 class Auditor:
@@ -69,6 +74,10 @@ class Auditor:
     def clip_norm(self, round_: int) -> float:
         raise self._lacks("a clip norm")
 
+    def bare_coordinates(self, round_: int) -> Tensor | None:
+        """A mask of those that get no noise in this round, if some do and others do not."""
+        return None
+
     def chance(self, round_: int) -> float:
         """The probability that an auditing client that is sampled like any other takes part in this round."""
         return self.sampling_rate
@@ -85,14 +94,18 @@ class Auditor:
 
     def seen_windows(self, released: Sequence[int], round_: int) -> list[tuple[Window, dict[int, float]]]:
         """The windows of this round that these releases show, each with the weight of each step in it."""
-        step = step_of(released, round_)
-        if self.release_every > 1:
-            gap = released[step + 1] - released[step]
-            return [(Window(released[step] + 1, (1.0,) * gap, gap), {step: 1.0})]
-        whole = [window for window in self.windows(round_) if window.rounds[-1] <= released[-1]] or [Window(round_)]
+
+        def shown(window: Window) -> bool:
+            if self.release_every == 1:
+                return window.rounds[-1] <= released[-1]
+            starts_at_a_release = (window.first - 1) % self.release_every == 0
+            return starts_at_a_release and window.rounds[-1] in released and len(set(window.weights)) == 1
+
+        before, after = released[step_of(released, round_) :][:2]
+        whole_step = Window(before + 1, (1.0,) * (after - before), after - before)
         return [
-            (window, {at - 1 - released[0]: window.weight(at) for at in window.rounds if at > released[0]})
-            for window in whole
+            (window, {step_of(released, at): window.weight(at) for at in window.rounds if at > released[0]})
+            for window in [*filter(shown, self.windows(round_))] or [whole_step]
         ]
 
     def dilution(self, weight: float) -> float:

@@ -26,10 +26,12 @@ _CURRENCIES = (
 _DIGITS = rf"(\d+([.,{_SPACES}]\d{{3}})*([.,]\d+)?|[.,]\d+)"
 _PREFIX = rf"([A-Z]{{0,3}}\p{{Sc}}|({_CURRENCIES.replace(' ', '|')})\.?)"
 _UNIT = r"([)+*-]|[%‰°\p{Sc}\pL][%°²³/.\p{Sc}\pL]*([ /]\pL+)?[23]?)"
-# A number with a currency, a unit or an accountant's sign; or an amount with cents after any word.
+# A number with a currency, a unit or an accountant's sign; an amount with cents after any word; or a decimal
+# before anything at all, perhaps in brackets or quotes.
 _DRESSED = (
     rf"^([(<>≤≥~=']*[-+−]?{_PREFIX}?[{_SPACES}]?[-+−]?{_DIGITS}[{_SPACES}]?{_UNIT}?"
-    rf"|\pL{{3,}}[{_SPACES}]?[-+−]?[\d.,]+[.,]\d\d)$"
+    rf"|\pL{{3,}}[{_SPACES}]?[-+−]?[\d.,]+[.,]\d\d"
+    r"""|([\pL.]+\d*\(|[\[("'=]*)[-+−]?\d+[.,]\d+[^\d.,].*)$"""
 )
 # Seats, stages and ranks, like 12B, 3a and 2nd.
 _NUMBERED_CODE = r"^\d+([A-Za-fh-ln-z]|st|nd|rd|th)$"

@@ -51,6 +51,12 @@ def name_problems(scenario: Scenario) -> Iterator[Problem]:
                 yield Problem(key, f"{spec}.Options should be a subclass of fedsemi.plugins.Options.")
             elif issubclass(kind, Mechanism) and kind.private and (unstated := _unstated_claims(kind)):
                 yield Problem(key, f"{spec} states no claim. Give it {unstated}, which may return [].")
+            elif issubclass(kind, Mechanism) and _inherits_observers(kind):
+                yield Problem(
+                    key,
+                    f"{spec} changes `release`, and inherits a claim against someone who sees {kind.observers[0]}, "
+                    'before that. State `observers`: ("models",) if the claim counts on the server.',
+                )
 
 
 def option_problems(scenario: Scenario) -> Iterator[Problem]:
@@ -69,6 +75,12 @@ def option_problems(scenario: Scenario) -> Iterator[Problem]:
                     got = "" if details["type"] == "missing" else f"; got {details['input']!r:.80}"
                     message = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
                     yield Problem(".".join([table, "options", *map(str, details["loc"][:1])]), f"{message}{got}.")
+
+
+def _inherits_observers(kind: type[Mechanism]) -> bool:
+    """Auditing what comes before the server's own noise would accuse a sound mechanism."""
+    nearest = next(vars(base) for base in kind.__mro__ if not {"release", "observers"}.isdisjoint(vars(base)))
+    return "observers" not in nearest and kind.observers[0] != "models"
 
 
 def _unstated_claims(kind: type[Mechanism]) -> str:

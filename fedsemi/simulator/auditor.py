@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from fedsemi.core.auditor import Auditor, Contribution, StepSums
+from fedsemi.core.auditor import BARE, Auditor, Contribution, StepSums
 from fedsemi.core.mechanism import Window
 from fedsemi.core.reference import Reference, RoundLaw
 from fedsemi.core.releases import Releases
 from fedsemi.core.shards import Shards
-from fedsemi.core.updates import norms_of
+from fedsemi.core.updates import Updates, norms_of
+from fedsemi.core.usercode import is_plugin, users_code_in
 from fedsemi.simulator.auditing_client import unclipped_update
 from fedsemi.simulator.honest import train_many
 from fedsemi.simulator.local import losses
@@ -24,6 +25,8 @@ _REFERENCE_VALUES = 2**28
 _LEAST_REFERENCE = 300
 # Differentiating through more local steps costs memory and finds no better canary.
 _MOST_UNROLLED_STEPS = 5
+# Their variance then has the eight degrees of freedom that `BARE` counts on.
+_PROBES = 9
 
 
 class SimulatorAuditor(Auditor):
@@ -55,6 +58,18 @@ class SimulatorAuditor(Auditor):
 
     def clip_norm(self, round_: int) -> float:
         return float(self._system.mechanism.current_clip_norm(self._seen_before(round_).mechanism))
+
+    def bare_coordinates(self, round_: int) -> Tensor | None:
+        system, state, rng = self._system, self._state_after(round_ - 1), self.rng("bare coordinates")
+        if not is_plugin(system.mechanism):
+            return None
+        seats = torch.ones(_PROBES, system.sampler.size, dtype=torch.long, device=self.device)
+        nulls = Updates.null(seats.bool(), seats * self.canary_rows)
+        with users_code_in(system.mechanism):
+            sums = system.mechanism.contribute([nulls], self.dimensions, state.mechanism, [rng])
+            variances = system.mechanism.release(sums, round_, state.mechanism, rng).mean.var(0)
+        bare = variances < BARE * variances.mean()
+        return bare if bare.any() else None
 
     def chance(self, round_: int) -> float:
         return self._system.sampler.chance(int(self._unit.hosts[0]), round_)

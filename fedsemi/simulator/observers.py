@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from fedsemi.core.auditor import Contribution
-from fedsemi.core.canary import OVERSIZE
 from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.sampling import Cohort
@@ -97,10 +96,10 @@ class ObservedRun(SimulatorRun):
     def _replay(
         self, round_: int, released: list[int], honest: dict[int, HonestClients], returning: bool
     ) -> RoundsReplay:
-        null, length = NullUpdates(self.federation.clients.sizes), self._length(round_)
+        null, (length, rows) = NullUpdates(self.federation.clients.sizes), self._worst_update(round_)
         honest = dict.fromkeys(range(released[0] + 1, released[-1] + 1), null) | honest
         # The absent world must not depend on the canary, so it sends a null update under `replace` too.
-        absent = Contribution(update=torch.zeros_like(self.auditor.model_after(released[0])))
+        absent = Contribution(update=torch.zeros_like(self.auditor.model_after(released[0])), rows=rows)
         replay = self.replay_with(Insertion((round_,)), absent, released, honest, replaces=False, from_start=False)
         auditing = replay.auditing
 
@@ -117,7 +116,10 @@ class ObservedRun(SimulatorRun):
         return replace(replay, earlier=with_canary) if returning else replay
 
     def _length(self, round_: int) -> float:
-        return OVERSIZE * self.auditor.clip_norm(round_)
+        return self._worst_update(round_)[0]
+
+    def _worst_update(self, round_: int) -> tuple[float, int]:
+        return self.unit.worst_update(self.state_after(self.auditor.released(round_, round_)[0]).mechanism)
 
     def _seconds(self, replay: RoundsReplay, rounds: int) -> float:
         earlier = replay.start.round * replay.system.keeps_secrets(replay.start)

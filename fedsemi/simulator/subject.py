@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedsemi.core.errors import InputError
 from fedsemi.core.mechanism import Mechanism
 from fedsemi.core.notes import Note
 from fedsemi.core.records import Claim, TrainingSummary
@@ -20,7 +21,6 @@ from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.observers import ObservedRun
 from fedsemi.simulator.run import AuditPlan, SimulatorRun
 from fedsemi.simulator.settings import Server
-from fedsemi.simulator.stored_noise import refuse_stored_noise
 from fedsemi.simulator.system import State, System
 from fedsemi.simulator.training import Federation
 
@@ -44,6 +44,11 @@ class Simulator:
             whole = run_claim(mechanism)
             tested = whole if plan.covers == "run" else round_claim(mechanism, plan.rounds)
             notes = mechanism.notes()
+        if whole and not tested:
+            raise InputError(
+                "privacy.mechanism: it claims nothing for one round, which is what this audit would test. To test its "
+                'claim on the whole run, set canary.participation = "sampled".'
+            )
         claim = Claim(
             epsilon=tested.epsilon(mechanism.delta) if tested else None,
             delta=mechanism.delta,
@@ -96,6 +101,5 @@ class Simulator:
             if not saved.rounds_saved():
                 saved.save(self.initial_state(federation))
             state = saved.state_after(saved.rounds_saved() - 1)
-            refuse_stored_noise(federation.system, saved.state_after(0))
             advance(state.round)
             federation.train(state, on_round)

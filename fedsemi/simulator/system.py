@@ -87,7 +87,7 @@ class System:
         """Noise the clients' sums and take the server's step."""
         with users_code_in(self.mechanism):
             release = self.mechanism.release(sums, state.round + 1, state.mechanism, rng)
-        direction, memory = self.optimiser.direction(release.mean, state.optimiser)
+        direction, memory = self.optimiser.direction(release.mean.float(), state.optimiser)
         parameters = torch.add(state.parameters, direction, alpha=self.optimiser.settings.learning_rate)
         if release.aborted is not None:
             aborted = release.aborted[:, None]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsemi.core.auditor import Contribution
+from fedsemi.core.canary import OVERSIZE
 from fedsemi.core.claims import Covers, Unit
 from fedsemi.core.mechanism import Memory, clip_factors
 from fedsemi.core.reference import RoundLaw
@@ -24,6 +25,10 @@ from fedsemi.simulator.system import System
 
 # Even a cohort that is the same in every trial varies: its clients shuffle, and their models differ.
 _LEAST_VARYING = 0.1
+# Shares of the usual oversized update, down to far inside the clip norm: faulty clipping may favour short ones.
+_LENGTHS = [2 ** (-half / 2) for half in range(28)]
+# More than rounding, so that sound clipping keeps the usual update.
+_CLEARLY_MORE = 1.001
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class ClientLevel:
         return max(round(self.system.mechanism.client_rows.mean()), 1)
 
     def rows_of(self, canary: Contribution) -> int:
-        return self.canary_rows if canary.data is None else len(canary.data.rows)
+        return (canary.rows or self.canary_rows) if canary.data is None else len(canary.data.rows)
 
     def mocks(self, split: Split, pool: Rows, count: int, rng: np.random.Generator) -> Partition:
         return split.mock_clients(pool, count, rng)
@@ -61,6 +66,16 @@ class ClientLevel:
     def weights(self, updates: Tensor, rows: Tensor, memory: Memory) -> Tensor:
         """The factor with which each update enters the sum, as a column."""
         return self.system.mechanism.weights(norms_of(updates)[:, None], rows[:, None], memory)
+
+    def worst_update(self, memory: Memory) -> tuple[float, int]:
+        """The length, and the rows of a real client, with which an update enters the sum most."""
+        mechanism, device = self.system.mechanism, self.system.device
+        usual = OVERSIZE * float(mechanism.current_clip_norm(memory))
+        sizes = [self.canary_rows, int(mechanism.client_rows.max()), int(mechanism.client_rows.min())]
+        lengths, rows = torch.cartesian_prod(usual * torch.tensor(_LENGTHS), torch.tensor(sizes).float()).to(device).T
+        entered = (mechanism.weights(lengths[None], rows[None].long(), memory) * lengths).abs().flatten()
+        best = int(entered.argmax()) if entered.max() > _CLEARLY_MORE * entered[0] else 0
+        return float(lengths[best]), int(rows[best])
 
     def law(self, round_: int, memory: Memory) -> RoundLaw:
         mechanism, (clients, count_variance, varying) = self.system.mechanism, self._cohort()
@@ -112,6 +127,9 @@ class RecordLevel(ClientLevel):
 
     def weights(self, updates: Tensor, rows: Tensor, memory: Memory) -> Tensor:
         return clip_factors(norms_of(updates)[:, None], self.system.mechanism.clip_norm)
+
+    def worst_update(self, memory: Memory) -> tuple[float, int]:
+        return OVERSIZE * self.system.mechanism.clip_norm, 1
 
     def law(self, round_: int, memory: Memory) -> RoundLaw:
         system, (clients, count_variance, varying) = self.system, self._cohort()

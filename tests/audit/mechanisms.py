@@ -1,8 +1,8 @@
-"""Plug-in mechanisms that an aimed audit could misjudge."""
+"""Plug-ins that an audit could misjudge."""
 
 import torch
 
-from fedsemi.plugins import Central, GaussianReleases, Mechanism, Options, Release
+from fedsemi.plugins import Attack, Central, GaussianReleases, Local, Mechanism, Options, Release
 
 BUFFER = torch.randn(1, 650)
 
@@ -98,3 +98,61 @@ class Decaying(Central):
 
     def run_claims(self):
         return [GaussianReleases(sum(self.multiplier(t + 1) ** -2 for t in range(self.training.rounds)) ** -0.5)]
+
+
+class OneSecretRound(Central):
+    """Sound: of two rounds, a secret one uses the sum. So the run costs one round."""
+
+    def initial_memory(self, parameters, rng):
+        return {"round": 1 + rng.integers(2, 1, 1)}
+
+    def release(self, sums, round_, memory, rng):
+        sums.vector.mul_(memory["round"] == round_)
+        return Release(super().release(sums, round_, memory, rng).mean, memory)
+
+    def run_claims(self):
+        return self.round_claims(1)
+
+
+class RunOnly(Central):
+    def round_claims(self, round_):
+        return []
+
+
+class NoisyServer(Local):
+    def release(self, sums, round_, memory, rng):
+        rng.add_normal(sums.vector, self.noise_multiplier * self.clip_norm)
+        return super().release(sums, round_, memory, rng)
+
+
+class Counter(Central):
+    def initial_memory(self, parameters, rng):
+        return {"count": torch.tensor(0)}
+
+
+class Double(Central):
+    def release(self, sums, round_, memory, rng):
+        return Release(super().release(sums, round_, memory, rng).mean.double(), {})
+
+
+class ByRows(Central):
+    def weights(self, norms, rows, memory):
+        return super().weights(norms, rows, memory) * rows / self.client_rows.mean()
+
+
+class SquaredNorm(Central):
+    def weights(self, norms, rows, memory):
+        return (self.clip_norm / norms**2).clamp(max=1)
+
+
+class TwoBareValues(Central):
+    def release(self, sums, round_, memory, rng):
+        bare = sums.vector[:, -2:] / self.divisor
+        release = super().release(sums, round_, memory, rng)
+        release.mean[:, -2:] = bare
+        return release
+
+
+class BesideOthers(Attack):
+    def scorer(self, observer, round_):
+        return lambda seen: seen.values[-1][:, 0] + 100 * seen.values[-1][:, 0].mean()

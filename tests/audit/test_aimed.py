@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import fedsemi
 from fedsemi import InputError
+from fedsemi.plugins import GaussianReleases
 
 # 5,110 parameters.
 MLP = {"model.kind": "mlp", "model.hidden": [68]}
@@ -145,7 +146,7 @@ def test_an_audit_that_may_stop_early_spends_few_trials_once_pairs_refute(aimed)
     assert result.verdict == "refuted" and result.stopped_early and result.rows[0].trials == 250
 
 
-@pytest.mark.parametrize("name", ["DrawnAhead", "Unseeded", "Budget", "Decaying"])
+@pytest.mark.parametrize("name", ["DrawnAhead", "Unseeded", "Budget", "Decaying", "Double"])
 def test_a_sound_plug_in_is_not_refuted(aimed, name):
     result = aimed(
         {
@@ -161,14 +162,43 @@ def test_a_sound_plug_in_is_not_refuted(aimed, name):
     assert any("valid but weak" in note for note in result.notes) == (name == "Unseeded")
 
 
-@pytest.mark.parametrize("name", ["InItself", "InItsModule"])
-def test_noise_that_every_replay_would_share_is_refused(aimed, name):
-    with pytest.raises(InputError, match="keeps noise that it drew once"):
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("InItself", "noise that every replay would share"),
+        ("InItsModule", "noise that every replay would share"),
+        ("FixedSeed", "noise that every replay would share"),
+        ("RunOnly", 'set canary.participation = "sampled"'),
+        ("NoisyServer", "State `observers`"),
+        ("Counter", "a tensor with one row"),
+    ],
+)
+def test_a_plug_in_that_would_be_misjudged_is_refused(aimed, name, reason):
+    with pytest.raises(InputError, match=reason):
         aimed({"privacy.mechanism": f"mechanisms:{name}"})
 
 
-def test_a_fixed_seed_is_refuted(aimed):
-    assert aimed({"privacy.mechanism": "mechanisms:FixedSeed", "audit.attacks": ["semi", "aimed"]}).verdict == "refuted"
+def test_an_attack_that_mixes_trials_is_refused(aimed):
+    with pytest.raises(fedsemi.AuditError, match="beside other trials"):
+        aimed({"audit.attacks": ["mechanisms:BesideOthers"]})
+
+
+def test_one_secret_participation_is_not_composed_as_if_drawn_afresh(aimed):
+    everyone = {"training.rounds": 2, "training.clients_per_round": 30, "privacy.noise_multiplier": 0.4}
+    result = aimed(everyone | {"privacy.mechanism": "mechanisms:OneSecretRound", "audit.pairs": 4000})
+    assert (result.verdict, result.training.composed_steps) == ("not-refuted", 1)
+    assert result.training.epsilon_lower < result.training.epsilon
+
+
+@pytest.mark.parametrize("name", ["ByRows", "SquaredNorm", "TwoBareValues"])
+def test_the_canary_is_the_worst_that_the_mechanism_lets_in(aimed, name):
+    broken = {"privacy.mechanism": f"mechanisms:{name}", "data.alpha": 0.3, "privacy.clip_norm": 0.1}
+    assert aimed(broken | {"audit.attacks": ["semi", "aimed"]}).verdict == "refuted"
+
+
+def test_sparse_releases_still_show_the_nodes_of_a_tree(aimed):
+    sparse = {"privacy.mechanism": "ftrl", "training.rounds": 7, "audit.rounds": [1], "audit.release_every": 2}
+    assert 0.93 < aimed(sparse).epsilon_lower / GaussianReleases(1.0, 2).epsilon(1e-5) <= 1
 
 
 def test_the_weakest_round_of_a_schedule_is_found(aimed):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.canary import OVERSIZE, Canary, Candidates
@@ -18,6 +19,9 @@ class Update(Canary):
         for round_ in rounds:
             direction = quiet_directions(auditor, round_, direction)
             norm = max(norm, oversized_norm(auditor, round_))
+        # However few they are: aimed pairs need ten.
+        if (bare := auditor.bare_coordinates(rounds[0])) is not None:
+            direction = normalize(direction * bare)
         return Contribution(update=direction * norm)
 
 

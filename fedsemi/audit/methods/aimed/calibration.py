@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedsemi.audit.methods.aimed.aim import Aim
 from fedsemi.audit.methods.aimed.pairs import AimedPairs
+from fedsemi.core.auditor import BARE
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Step
 from fedsemi.stats import Floats
@@ -25,10 +26,10 @@ _PAIRS = 8
 _RARE = Strata((1.0, 5e-5, 0.0), (0.0, 1.0))
 # Where a present score does not follow the absent one, every pair is best spent on a plain draw.
 UNAIMED = Strata((1.0, 0.0), (1.0,))
-# A coordinate with under this share of the typical variance is bare: one with noise gets there once in 10⁷.
-_BARE = 0.01
 # A tensor is weak if its variance is lower by this share, and by this many standard errors.
 _WEAKER, _CLEARLY = 0.04, 5.0
+# Rounding leaves fewer exact zeros than this share in a release with noise everywhere.
+_MANY_ZEROS = 0.01
 # More bare stretches than these would add no dimensions that the bound needs, and are stored with the run.
 _MOST_SPANS = 2_000
 # The plain aim loses nothing to calibration's luck, so another must promise this much more.
@@ -113,12 +114,14 @@ class _Noise:
     def is_odd(self) -> bool:
         """Whether its shape is clearly not Gaussian, which no fit could improve on."""
         error = math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
-        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * error or any(_BARE < share < 1 for share in self._zeros)
+        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * error or any(
+            _MANY_ZEROS < share < 1 for share in self._zeros
+        )
 
 
 def _weak_subspaces(variances: Tensor, sizes: list[int]) -> Iterator[Aim]:
     """A direction that is spread over all coordinates misses a fault in a few."""
-    bare = variances <= _BARE * variances.mean()
+    bare = variances <= BARE * variances.mean()
     if LEAST_DIMENSIONS <= int(bare.sum()) < len(bare):
         rims = torch.nn.functional.pad(bare.to(torch.int8), (1, 1)).diff().nonzero().view(-1, 2)
         yield Aim(spans=rims[:_MOST_SPANS].tolist())

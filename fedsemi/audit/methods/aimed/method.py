@@ -9,7 +9,7 @@ import torch
 
 from fedsemi.audit.methods.aimed.pairs import AimedPairs, pair_seconds
 from fedsemi.audit.methods.aimed.plan import MOST_DEFAULT_PAIRS, Plan, Planner, Target
-from fedsemi.audit.methods.aimed.statistics import Composed, OneStep, in_a_round
+from fedsemi.audit.methods.aimed.statistics import Composed, OneStep, in_a_round, is_steady
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import round_name
@@ -62,6 +62,8 @@ class Aimed:
         for place, target in enumerate(plan.rows, 1):
             yield [self._round(target.round, pairs_at(target, len(plan.rows) - place), plan)]
         if plan.groups:
+            if run.remembers_canary:
+                plan = _without_doubtful_rounds(plan, [is_steady(pairs_at(one.target)) for one in plan.groups])
             way = in_a_round(plan.participation)
             yield [self._run([Steps([pairs_at(one.target)], len(one.rounds), way) for one in plan.groups], plan, run)]
 
@@ -132,3 +134,16 @@ class Aimed:
             notes=[] if plan.replayable else [_UNREPLAYABLE],
             bounds_run=True,
         )
+
+
+def _without_doubtful_rounds(plan: Plan, steady: list[bool]) -> Plan:
+    """Where a step leaks more on some seeds than on others, the subject's memory may decide which rounds do, as when
+    it spends its budget in one secret round. Those rounds are not independent, so only one of them is composed.
+
+    That looks at counted pairs, but can only lower the bound.
+    """
+    groups = [group for group, kept in zip(plan.groups, steady, strict=True) if kept]
+    if not all(steady):
+        first = plan.groups[steady.index(False)]
+        groups.append(first.model_copy(update={"rounds": [first.target.round]}))
+    return plan.model_copy(update={"groups": groups})

@@ -1,13 +1,21 @@
 """What pairs prove of one step, and of many composed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from fedsemi.core.claims import Curve
 from fedsemi.core.subject import Participation, Rate
 from fedsemi.stats import participation as ways
 from fedsemi.stats.certified import Pairs
 from fedsemi.stats.composition import Steps, composed_epsilon, composed_p_value
+
+# From the shift that nine pairs in ten stay under, none of a million falls by so many standard deviations.
+_USUAL, _DEVIATIONS = 0.9, 7.0
+# Of a shift: what single precision may take off, and what is allowed however few the dimensions are.
+_ROUNDING, _MOST_SLACK = 0.01, 0.5
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,15 @@ class Composed:
 
     def p_value(self, curve: Curve) -> float:
         return 1.0 if self.claimed_epsilon is None else composed_p_value(self.groups, self.claimed_epsilon, self.delta)
+
+
+def is_steady(pairs: Pairs) -> bool:
+    """Whether every pair's shift is as near the usual one as a Gaussian step of one size would leave it."""
+    shifts, size = pairs.present - pairs.absent, pairs.dimensions
+    # The noise's length varies by 1/√(2k), and a cosine that is large already gains less by about u²/k.
+    slack = _DEVIATIONS / math.sqrt(2 * size) + _DEVIATIONS**2 / size + _ROUNDING
+    usual = np.quantile(shifts, _USUAL)
+    return bool(usual > 0 and shifts.min() >= (1 - min(slack, _MOST_SLACK)) * usual)
 
 
 def in_a_round(taking_part: Participation, certain: bool = False) -> ways.Participation:
