@@ -34,7 +34,7 @@ class Scoring:
             self._losses = observer.auditor.losses(observer.canary.data)
         every_round = tuple(range(1, observer.released[-1] + 1))
         self._scorers: list[Scorer] = []
-        self._untried = {name for name, attack, _ in attacks if is_plugin(attack)}
+        self._untried = {name for name, attack, _ in attacks if is_plugin(type(attack))}
         shared: dict[object, Scorer] = {}
         for _, attack, view in attacks:
             rounds = insertion.rounds if view.knows_round else every_round

@@ -267,4 +267,8 @@ def _imported(source: bytes, package: str) -> Iterator[str]:
 def users_code_in(part: object) -> AbstractContextManager[None]:
     """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
     kind = part if isinstance(part, type) else type(part)
-    return nullcontext() if kind.__module__.startswith("fedsemi.") else users_code(f"the plug-in {kind.__name__}")
+    return users_code(f"the plug-in {kind.__name__}") if is_plugin(kind) else nullcontext()
+
+
+def is_plugin(kind: type) -> bool:
+    return not kind.__module__.startswith("fedsemi.")

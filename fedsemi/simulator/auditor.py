@@ -61,7 +61,7 @@ class SimulatorAuditor(Auditor):
 
     def bare_coordinates(self, round_: int) -> Tensor | None:
         system, state, rng = self._system, self._state_after(round_ - 1), self.rng("bare coordinates")
-        if not is_plugin(system.mechanism):
+        if not is_plugin(type(system.mechanism)):
             return None
         seats = torch.ones(_PROBES, system.sampler.size, dtype=torch.long, device=self.device)
         nulls = Updates.null(seats.bool(), seats * self.canary_rows)

@@ -15,6 +15,7 @@ from fedsemi.data.totals import refuse_sums
     "form",
     [
         *("{}lb", "{}.5lb", "{}mmHg", "{}V", "{} mg/dL", "{}m2", "{} years old", "{}°C", "{}%", "({})", "<{}"),
+        *("{}.5 mL/min/1.73m2", "{}.5 x10^9/L", "{}.5 ± 0.5", "[{}.5]", "np.float64({}.5)"),
         *("USD {}", "USD{}", "EUR -{},50", "{}CHF", "R$ {}", "US${}", "Rs. {}", "XOF {}.00", "-€{}"),
     ],
 )
