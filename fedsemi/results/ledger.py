@@ -97,7 +97,7 @@ def _mark(name: str, content: bytes) -> bytes:
         return base64.b64encode(content)
     if name.endswith(".svg"):
         # The page drops parts of a plot, but not its end, which has an id that is a hash.
-        return b"<clipPath" + content.rpartition(b"<clipPath")[2].strip()
+        return b"<clipPath" + content.rpartition(b"<clipPath")[2].rstrip()
     return b"fedsemi</title>"
 
 
