@@ -146,7 +146,7 @@ def _print_run(console: Console, lead: Lead) -> None:
         console.print(f"\n{visible(sentence)}")
     console.print()
     _print_questions(console, lead)
-    console.print(wording.claim_sentence(result.claim))
+    console.print(wording.claim_sentence(result.claim, result.claim.covers in result.refutes))
     whole_run = {
         "ε by the accountant": training.epsilon if training.epsilon_lower is None else None,
         "test accuracy": training.accuracy,

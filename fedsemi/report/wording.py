@@ -49,11 +49,11 @@ def scope(claim: Claim) -> str:
     return SCOPES[claim.covers]
 
 
-def claim_sentence(claim: Claim) -> str:
+def claim_sentence(claim: Claim, refuted: bool = False) -> str:
     if claim.epsilon is None:
         return "No privacy is claimed."
     return (
-        f"Claimed: ε = {number(claim.epsilon)} at δ = {claim.delta:g} for {scope(claim)}, "
+        f"Claimed{', and refuted' * refuted}: ε = {number(claim.epsilon)} at δ = {claim.delta:g} for {scope(claim)}, "
         f"at {claim.unit} level, with {claim.neighbours} neighbours."
     )
 
