@@ -100,7 +100,7 @@ class _Noise:
     """The releases without the canary, summed up as they come."""
 
     def __init__(self) -> None:
-        self.squares = torch.zeros(())
+        self.squares = torch.zeros((), device="cpu")
         self._kurtoses: list[float] = []
         self._zeros: list[float] = []
 

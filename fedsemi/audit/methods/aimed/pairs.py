@@ -47,7 +47,7 @@ class AimedPairs:
             sent = sent.new_zeros(count, sum(self.step.sizes)).index_copy_(1, coordinates, sent)
         axes = self._axes(self.step.views(sent, count, replay), coordinates)
         present = null_score(vecdot(canaries, axes).double().cpu().numpy(), size)
-        return {"absent": torch.as_tensor(absent), "present": torch.as_tensor(present)}
+        return {"absent": torch.from_numpy(absent), "present": torch.from_numpy(present)}
 
     def _axes(self, views: Tensor, coordinates: Tensor | None) -> Tensor:
         """Unit vectors. A view that is zero or not finite has no cosine, so a fixed vector takes its place."""
