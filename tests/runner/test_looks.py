@@ -7,16 +7,18 @@ from small import TINY
 
 from fedsemi import epsilon_lower_bound
 from fedsemi.core.method import Evidence
+from fedsemi.core.records import Claim
 from fedsemi.runner.analysis import Analyst
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.looks import stopping_points
 
 RUNS = 120
+CLAIM = Claim(epsilon=4.377, delta=1e-5, unit="client", neighbours="add-remove", covers="round")
 
 
 def analyst(rows):
-    return Analyst(Gaussian(1.0), delta=1e-5, confidence=0.95, rows=rows, look_share=1.0)
+    return Analyst(Gaussian(1.0), CLAIM, confidence=0.95, rows=rows, tests_run=False, look_share=1.0)
 
 
 def test_false_alarm_rate_of_the_headline_over_many_rows():
