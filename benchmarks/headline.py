@@ -3,12 +3,14 @@
 Both include their start-up. Flower's runtime replays round 10, and its steps are projected on a canary of the same kind.
 """
 
+import subprocess
+import sys
 import time
 from tempfile import TemporaryDirectory
 
 import flower_runtime
 import numpy as np
-from common import CLIP, command, print_table
+from common import CLIP, print_table
 
 import fedsemi
 from fedsemi.stats.thresholds import clopper_pearson_at
@@ -29,8 +31,10 @@ def uncorrected(absent, present) -> float:
 
 def by_fedsemi() -> list:
     with TemporaryDirectory() as folder:
-        seconds, _ = command("run", "fashion-dp-fedavg", "--out", folder)
-        result = fedsemi.load(folder)
+        began = time.perf_counter()
+        words = [sys.executable, "-m", "fedsemi", "run", "fashion-dp-fedavg", "--out", folder]
+        subprocess.run(words, capture_output=True, check=True)
+        seconds, result = time.perf_counter() - began, fedsemi.load(folder)
     return ["fedsemi", seconds, f"{result.rows[-1].trials:,}", result.epsilon_lower, result.training.epsilon_lower]
 
 

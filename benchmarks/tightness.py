@@ -23,16 +23,27 @@ def compare(name: str, cases: dict[str, dict]) -> None:
 
 
 def mechanisms() -> None:
-    optimisers = ["fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad"]
-    cases = {f"`central`, `{name}`": {"server.optimizer": name} for name in optimisers}
-    cases |= {
-        "`adaptive`": {"privacy.mechanism": "adaptive"},
-        "`distributed`": {"privacy.mechanism": "distributed", "training.sampling": "fixed"},
-        "`ftrl`, τ = 1": {"privacy.mechanism": "ftrl", "training.sampling": "cyclic", "audit.rounds": [1]},
-        "`local`": {"privacy.mechanism": "local"},
-        "`dp-sgd`, 2,000 trials": {"privacy.mechanism": "dp-sgd", "audit.trials": 2000},
+    """At default settings. The MLP has 6,370 parameters."""
+    mlp = {"model.kind": "mlp", "model.hidden": [8]}
+    cases = {"softmax, `central`": {}, "softmax, `central`, `fedadam`": {"server.optimizer": "fedadam"}}
+    samplings = dict.fromkeys(["central", "adaptive", "local", "dp-sgd"], "poisson") | {
+        "distributed": "fixed",
+        "ftrl": "cyclic",
     }
-    compare(REFERENCE, cases)
+    cases |= {
+        f"MLP, `{name}`": mlp | {"privacy.mechanism": name, "training.sampling": sampling}
+        for name, sampling in samplings.items()
+    }
+
+    def rows():
+        for label, overrides in cases.items():
+            result = fedsemi.run(REFERENCE, overrides=overrides)
+            assert result.verdict == "not-refuted"
+            claim, run = result.claim.epsilon, result.training
+            one_round = [claim, result.epsilon_lower, result.epsilon_lower / claim, result.rows[0].epsilon_lower]
+            yield [label, *one_round, run.epsilon, run.epsilon_lower, run.epsilon_lower / run.epsilon]
+
+    print_table(["", "Round: claim", "Certified", "Share", "`semi`", "Run: claim", "Certified", "Share"], rows())
 
 
 def canaries() -> None:

@@ -244,3 +244,15 @@ def test_the_certified_curve_agrees_with_the_roc_of_independent_trials(aimed, tr
     certified, error = np.interp(fprs, *result.certified_curve()), 3 / np.sqrt(fprs * trials)
     print(np.round(certified / seen, 3))
     assert (certified < seen * (1 + error)).all() and (certified > seen * (0.88 - error)).all()
+
+
+@pytest.mark.slow
+def test_noise_at_097_of_the_claim_is_refuted_on_the_reference_job(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsemi.runner.audit.write_run_report", lambda result: None)
+    short = {"base": str(Path(__file__).parent), "privacy.mechanism": "mechanisms:Short", "compute.workers": 0}
+    runs = (
+        fedsemi.run("fashion-dp-fedavg", tmp_path / str(seed), overrides=short | {"seed": seed}) for seed in range(20)
+    )
+    p_values = [result.p_value for result in runs]
+    print(p_values)
+    assert sum(p_value <= 0.001 for p_value in p_values) >= 19
