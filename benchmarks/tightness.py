@@ -1,7 +1,5 @@
 """How close audits come to their claims. Name parts to run only those. Runs are kept in runs/, and resume."""
 
-import statistics
-
 from common import print_table, run_parts
 
 import fedsemi
@@ -72,10 +70,9 @@ def best_round() -> None:
 
 
 def returning_client() -> None:
-    results = [fedsemi.run("leakage/returning-client", overrides=SEMI | {"seed": seed}) for seed in range(5)]
-    bounds = [result.epsilon_lower for result in results]
-    print(f"Claim {results[0].claim.epsilon:.2f}; audited {', '.join(f'{bound:.2f}' for bound in bounds)}")
-    print(f"Median over claim: {statistics.median(bounds) / results[0].claim.epsilon:.2f}")
+    results = (fedsemi.run("leakage/returning-client", overrides={"seed": seed}) for seed in range(3))
+    rows = [[result.claim.epsilon, *(row.epsilon_lower for row in result.rows)] for result in results]
+    print_table(["Claim", "`semi`", "`aimed`"], rows)
 
 
 def one_run() -> None:

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Callable, Iterable
 
+# So alike are a word and its usual misspellings; difflib's 0.6 also offers unrelated keys.
+_ALIKE = 0.7
+
 
 class InputError(ValueError):
     """The scenario, data or arguments cannot be used (exit status 2)."""
@@ -26,5 +29,5 @@ class DivergedError(AuditError):
 def did_you_mean(word: str, choices: Iterable[str], spelled: Callable[[str], str] = str) -> str:
     """A sentence to append to a message, or nothing."""
     by_fold = {choice.casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(word.casefold(), by_fold, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word.casefold(), by_fold, n=1, cutoff=_ALIKE)
     return f" Did you mean {spelled(by_fold[close[0]])}?" if close else ""

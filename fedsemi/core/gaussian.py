@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 from torch.nn import functional
 
+# The basis is rotated in place, a cache's worth of columns at a time.
 _COLUMNS_AT_ONCE = 4096
 # Below this share of the largest eigenvalue, float32 resolves nothing.
 _RESOLUTION = 1e-6

@@ -18,6 +18,8 @@ from fedsemi.core.workspace import Workspace
 
 # A test loss that has grown by this factor is no longer that of a model that learns.
 DIVERGED_FACTOR = 20
+# Heavy noise alone makes the loss large, so under noise it may grow by this factor.
+NOISY_DIVERGED_FACTOR = 1e4
 # So that a model that starts out near a loss of 0 may still get worse.
 _LEAST_FIRST_LOSS = 0.1
 

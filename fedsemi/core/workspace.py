@@ -25,7 +25,9 @@ _LARGEST_BLOCK = 2**15
 SECONDS_PER_VALUE, SECONDS_PER_CALL = 6e-9, 2e-6
 # The values of one tensor of a batch: enough to hide Python's overhead on a CPU, and to fill a GPU.
 _BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
+# All that a batch keeps: 128 MiB on a CPU, and 1 GiB on a GPU.
 _KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
+# For the smallest models, where the cohorts' indices outweigh the values.
 _LARGEST_BATCH = 2**20
 
 

@@ -24,7 +24,10 @@ from fedsemi.models.per_example import hooks_agree
 from fedsemi.models.settings import ModelSettings
 from fedsemi.models.weights import load_weights
 
+# Unlike any usual width or number of classes, so that a mixed-up dimension shows.
 _PROBE_ROWS = 5
+# The digits are the smallest images in use, and RGBA has the most channels.
+_LEAST_SIDE, _MOST_CHANNELS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -177,11 +180,11 @@ def _for_built_in(recipe: Recipe, split: Split) -> Split:
     side = math.isqrt(shape[0])
     if recipe.model.kind != "cnn":
         return split
-    if len(shape) == 1 and side**2 == shape[0] and side >= 8:
+    if len(shape) == 1 and side**2 == shape[0] and side >= _LEAST_SIDE:
         features = features.reshape(-1, 1, side, side)
     elif len(shape) == 2:
         features = features[:, None]
-    elif len(shape) == 3 and shape[2] <= 4 < shape[0]:
+    elif len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:
         features = features.transpose(0, 3, 1, 2).copy()
     else:
         return split

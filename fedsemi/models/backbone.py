@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +19,13 @@ from fedsemi.data.limits import MAX_VALUES, check_values
 from fedsemi.models.model import trained_parameters
 from fedsemi.models.own_layers import training_effects
 
+# Few enough that a large backbone's activations stay small.
 _ROWS_AT_ONCE = 64
 # Features may take this many times the memory of the rows that they replace, or else 1 GiB.
 _MOST_GROWTH = 2
 _SMALL_VALUES = 2**28
+# Batches of two sizes add up in different orders.
+_ROUNDING: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-4}
 
 
 def frozen_layers(module: nn.Module, features: Tensor, rows: int) -> int:
@@ -38,7 +42,7 @@ def frozen_layers(module: nn.Module, features: Tensor, rows: int) -> int:
             if not (_is_features(output, len(features)) and torch.equal(training, output)):
                 break
             # A layer that mixes rows gives a row no features of its own.
-            if not torch.allclose(layer(features[:1].clone()), output[:1], rtol=1e-3, atol=1e-4):
+            if not torch.allclose(layer(features[:1].clone()), output[:1], **_ROUNDING):
                 break
         features, has_weights = output, has_weights or any(True for _ in layer.parameters())
         if has_weights and features[0].numel() <= room:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from fedsemi.models.model import Loss, Model, trained_parameters
 
+# The usual scale of initial weights, and the share by which two right gradients may differ.
+_NUDGE, _ROUNDING = 0.02, 1e-3
 # From features, labels and a mask of the real rows.
 GradientPass = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -48,7 +50,7 @@ def hooks_agree(model: Model, features: Tensor, labels: Tensor) -> bool:
     rows are not the first dimension. So they are compared with the slow way, away from the starting weights,
     whose zeros can hide a difference."""
     start = model.parameters_of(model.module)
-    start = start + 0.02 * torch.randn(start.shape, generator=torch.Generator().manual_seed(0))
+    start = start + _NUDGE * torch.randn(start.shape, generator=torch.Generator().manual_seed(0))
 
     def gradients(method: Callable[[nn.Module, Loss], GradientPass]) -> list[Tensor]:
         module = model.instance(start).eval()
@@ -62,7 +64,7 @@ def hooks_agree(model: Model, features: Tensor, labels: Tensor) -> bool:
     exact = gradients(row_by_row)
     try:
         return all(
-            fast.shape == slow.shape and (fast - slow).norm() <= 1e-3 * slow.norm() + 1e-7
+            fast.shape == slow.shape and (fast - slow).norm() <= _ROUNDING * slow.norm() + torch.finfo(slow.dtype).eps
             for fast, slow in zip(gradients(by_hooks), exact, strict=True)
         )
     except Exception:  # Whatever Opacus cannot do, the slow way can.

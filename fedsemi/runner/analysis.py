@@ -7,11 +7,8 @@ from fedsemi.core.claims import Curve
 from fedsemi.core.errors import AuditError
 from fedsemi.core.method import Evidence
 from fedsemi.core.records import Claim
-from fedsemi.core.subject import DIVERGED_FACTOR, Quality
+from fedsemi.core.subject import DIVERGED_FACTOR, NOISY_DIVERGED_FACTOR, Quality
 from fedsemi.results.result import Row
-
-# Heavy noise alone makes the loss large, and then a bound of 0 is a true finding.
-_NOISY_DIVERGED_FACTOR = 1e4
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class Analyst:
 
 def refuse_if_blown_up(first: Quality, last: Quality, noised: bool) -> None:
     """For a bound of 0."""
-    if last.has_diverged_from(first, _NOISY_DIVERGED_FACTOR if noised else DIVERGED_FACTOR):
+    if last.has_diverged_from(first, NOISY_DIVERGED_FACTOR if noised else DIVERGED_FACTOR):
         raise AuditError(
             f"Training diverged: the test loss rose from {first.loss:.3g} to {last.loss:.3g}, and the attack found "
             "nothing in such models, so there is no bound to report. Lower the learning rates, or the noise: "

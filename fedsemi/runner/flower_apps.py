@@ -26,6 +26,7 @@ from fedsemi.simulator.checkpoints import Checkpoints
 from fedsemi.simulator.subject import Simulator
 from fedsemi.simulator.training import Federation
 
+# Flower's nodes register one by one, within seconds.
 _PATIENCE_S = 60
 
 server_app, client_app = ServerApp(), ClientApp()

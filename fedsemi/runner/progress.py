@@ -13,6 +13,7 @@ from fedsemi.core.workspace import Advance
 
 logger = logging.getLogger("fedsemi")
 logger.addHandler(logging.NullHandler())
+# A log shows life without filling up.
 _PLAIN_INTERVAL_S = 10
 
 

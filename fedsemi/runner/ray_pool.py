@@ -28,6 +28,7 @@ from fedsemi.scenario.schema import Compute
 _LOST = (RayActorError, OutOfMemoryError)
 # By then it is the trials that kill the actors, and not chance.
 _MOST_LOSSES = 4
+# Long enough for a cluster to add a node.
 _PATIENCE_S = 600
 
 

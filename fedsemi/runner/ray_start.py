@@ -18,6 +18,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from fedsemi.core.errors import AuditError, InputError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# Killed processes are gone at once, unless the machine is very busy.
 _EXIT_WAIT_S = 5
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _RAY_START_S = 8.0
 # What each thread after the first adds, as a share of a core of its own.
 _THREAD_YIELD = 0.55
+# A shorter timing is mostly warming up.
 _LEAST_MEASURED_S = 0.5
 
 

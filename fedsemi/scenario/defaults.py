@@ -11,7 +11,12 @@ from fedsemi.scenario.own_code import own_code_defaults
 from fedsemi.scenario.schema import Scenario
 from fedsemi.simulator.settings import MechanismOptions, Privacy
 
+# Rates at which each optimiser trains the reference job about as fast as plain averaging does.
 _SERVER_RATES = {"fedavg": 1.0, "fedavgm": 0.2, "fedadam": 0.03, "fedyogi": 0.03, "fedadagrad": 0.1}
+# Gradients vary in more directions than clients' updates do, and cost far less.
+_REFERENCE_RECORDS = 2_000
+# A fit on a few features is poor below the first, and gains nothing past the second.
+_CALIBRATION_TRIALS = (100, 10_000)
 
 
 def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
@@ -22,7 +27,7 @@ def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
     if clients is not None:
         data = data.model_copy(update={"clients": clients, "partition": "natural"})
     training = scenario.training.with_defaults(
-        clients_per_round=min(10, data.clients),
+        clients_per_round=min(Training().clients_per_round, data.clients),
         sampling=scenario.mechanism.samplings[0],
         local_epochs=None if scenario.training.local_steps else 1,
     )
@@ -55,8 +60,11 @@ def _privacy(scenario: Scenario, training: Training) -> Privacy:
 
 def _audit(scenario: Scenario) -> Audit:
     game = game_of(scenario)
-    audit = scenario.audit.with_defaults(reference_size=2_000 if scenario.record_level else 300)
+    audit = scenario.audit.with_defaults(
+        reference_size=_REFERENCE_RECORDS if scenario.record_level else Audit().reference_size
+    )
     audit = audit.with_defaults(**game.defaults(scenario))
-    calibration = min(max(audit.trials // 4, 100), 10_000) if game.needs_calibration(scenario) else 0
+    least, most = _CALIBRATION_TRIALS
+    calibration = min(max(audit.trials // 4, least), most) if game.needs_calibration(scenario) else 0
     audit = audit.with_defaults(calibration_trials=calibration)
     return audit.model_copy(update={"attacks": list(dict.fromkeys(audit.attacks))})

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards, squared_norms
 
+# Batches are drawn for so many steps in one call, which shares its overhead.
 _STEPS_AT_ONCE = 32
 
 

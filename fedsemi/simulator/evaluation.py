@@ -13,6 +13,7 @@ from fedsemi.data.dataset import Rows
 from fedsemi.simulator.local import LocalTraining
 from fedsemi.simulator.system import System
 
+# A CNN's activations for so many rows still fit a CPU's cache.
 _ROWS_AT_ONCE = 256
 
 

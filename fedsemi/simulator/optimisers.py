@@ -87,7 +87,7 @@ class FedAdagrad(FedAvg):
         constant = r2.mul_(a).addcmul_(c, c, value=-1)
         agreeing = (c * r).gt_(0)
         pivot = root.sub_(c, alpha=e).addcmul_(c, agreeing, value=2 * e)
-        divisor = leading.clamp_(min=1e-7 * e * e).lerp_(pivot, agreeing)
+        divisor = leading.clamp_(min=torch.finfo(r.dtype).eps * e * e).lerp_(pivot, agreeing)
         return pivot.lerp_(constant, agreeing).div_(divisor)
 
 

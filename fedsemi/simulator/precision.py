@@ -8,6 +8,7 @@ from torch.linalg import vector_norm
 
 from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.mechanism import NORM_RANGE, Memory
+from fedsemi.core.subject import NOISY_DIVERGED_FACTOR, Quality
 from fedsemi.simulator.optimisers import FedAvg
 
 _FLOAT32 = (1e-38, 3e38)
@@ -23,8 +24,6 @@ _RANGES = {
 _MOST_ROUNDED = 0.5
 # Under this much noise a cohort's updates hardly count in a step, so the noise is what wrecks a model.
 _DROWNING_NOISE = 100
-# A loss that has grown this much belongs to no model worth auditing.
-_DROWNED_LOSS = 1e4
 
 
 def check_ranges(settings: dict[str, Any]) -> None:
@@ -51,10 +50,10 @@ def check_step_is_seen(optimiser: FedAvg, memory: Memory, parameters: Tensor, me
         )
 
 
-def check_not_drowned(noise_multiplier: float, first_loss: float, loss: float) -> None:
-    if noise_multiplier >= _DROWNING_NOISE and not loss <= _DROWNED_LOSS * max(first_loss, 0.1):
+def check_not_drowned(noise_multiplier: float, first: Quality, last: Quality) -> None:
+    if noise_multiplier >= _DROWNING_NOISE and last.has_diverged_from(first, NOISY_DIVERGED_FACTOR):
         raise AuditError(
             f"Training diverged under noise of {noise_multiplier:g} times the clip norm: the test loss rose from "
-            f"{first_loss:.3g} to {loss:.3g}. Lower privacy.noise_multiplier, or raise privacy.target_epsilon. "
+            f"{first.loss:.3g} to {last.loss:.3g}. Lower privacy.noise_multiplier, or raise privacy.target_epsilon. "
             "privacy.clip_norm and server.learning_rate scale the noise too."
         )

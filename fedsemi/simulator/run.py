@@ -67,7 +67,7 @@ class SimulatorRun(TrainingRun):
         system, model = self._system, self.state_after(round_).parameters
         found = evaluate(system, model, self._clients, self._split.test, f"after round {round_}")
         if round_ == self.auditor.rounds:
-            check_not_drowned(system.mechanism.noise_multiplier, self.quality(0).loss, found.loss)
+            check_not_drowned(system.mechanism.noise_multiplier, self.quality(0), found)
         return found
 
     def candidates(self, count: int) -> Shards:

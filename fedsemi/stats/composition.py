@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 # The part of the level that measured rates get. Draws of a sampler are cheap beside replays.
-_RATE_SHARE = 0.1
+RATE_SHARE = 0.1
 # The values that a composed p-value can take, besides 1.
 _LEVELS = tuple(float(f"{digits}e-{power}") for power in range(2, 13) for digits in (5, 2.5, 1))
 
@@ -85,7 +85,7 @@ def composed_by_step(
 def _curves(groups: Sequence[Steps], level: float) -> list[CertifiedCurve]:
     """Each group's step. The level is divided among the measured rates and the distinct sets of pairs."""
     rates = sum(group.participation.rates for group in groups)
-    for_rates = level * _RATE_SHARE if rates else 0.0
+    for_rates = level * RATE_SHARE if rates else 0.0
     distinct = {pairs for group in groups for pairs in group.pairs}
     certified = {pairs: pairs.curve((level - for_rates) / len(distinct)) for pairs in distinct}
     least = [CertifiedCurve.minimum([certified[pairs] for pairs in group.pairs]) for group in groups]

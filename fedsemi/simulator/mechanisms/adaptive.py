@@ -36,6 +36,7 @@ class Adaptive(Central):
 
     @cached_property
     def count_noise(self) -> float:
+        """The paper's default, but never so little that the count takes over a sixteenth of the budget."""
         return self.options.count_noise or max(self.sampler.size / 20, 2 * self.noise_multiplier)
 
     @cached_property

@@ -28,6 +28,10 @@ _RARE = Strata((1.0, 5e-5, 0.0), (0.0, 1.0))
 UNAIMED = Strata((1.0, 0.0), (1.0,))
 # A tensor is weak if its variance is lower by this share, and by this many standard errors.
 _WEAKER, _CLEARLY = 0.04, 5.0
+# Each weak subspace is so much larger than the last: small ones have less noise, and large ones a tighter bound.
+_GROWTH = 10
+# Strata are planned for this quantile of the shifts, which passes over rounds that were skipped.
+_TYPICAL = 0.75
 # Rounding leaves fewer exact zeros than this share in a release with noise everywhere.
 _MANY_ZEROS = 0.01
 # More bare stretches than these would add no dimensions that the bound needs, and are stored with the run.
@@ -81,9 +85,9 @@ class _Candidate(NamedTuple):
 def _aimed(experiment: AimedPairs, rng: Rng) -> _Candidate:
     absent, present = _scores(experiment, _PAIRS, rng)
     shift, rare = present - absent, float(absent.mean())
-    # The bound follows the low shifts, and its strata should suit the rounds that are not skipped.
+    # The bound follows the low shifts more than the mean.
     epsilon = special.log_ndtr(-rare) - special.log_ndtr(-rare - shift.mean() + shift.std())
-    return _Candidate(experiment.aim, True, float(np.quantile(shift, 0.75)), float(epsilon))
+    return _Candidate(experiment.aim, True, float(np.quantile(shift, _TYPICAL)), float(epsilon))
 
 
 def _unaimed(step: Step, aim: Aim, rng: Rng) -> _Candidate:
@@ -131,8 +135,7 @@ def _weak_subspaces(variances: Tensor, sizes: list[int]) -> Iterator[Aim]:
         spans.append((starts[place], starts[place + 1]))
         held, total = held + sizes[place], total + sizes[place] * by_tensor[place]
         weak = total / held < whole * (1 - max(_WEAKER, _CLEARLY * math.sqrt(2 / (_PAIRS * held))))
-        # Each candidate is ten times the last: small ones have less noise, and large ones a tighter bound.
-        if weak and held >= max(LEAST_DIMENSIONS, 10 * offered):
+        if weak and held >= max(LEAST_DIMENSIONS, _GROWTH * offered):
             offered = held
             yield Aim(spans=sorted(spans))
 

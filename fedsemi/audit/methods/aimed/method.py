@@ -18,7 +18,7 @@ from fedsemi.core.records import Claim
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays, Job, Workspace, block_size_for
 from fedsemi.stats.certified import Pairs
-from fedsemi.stats.composition import Steps, composed_by_step
+from fedsemi.stats.composition import RATE_SHARE, Steps, composed_by_step
 
 NAME = "aimed"
 # Enough for a smooth line, and each costs a run of the accountant.
@@ -90,8 +90,7 @@ class Aimed:
         composed = Composed([Steps([pairs], 1, way)], self.claim.epsilon, self.claim.delta)
 
         def curve(level: float) -> Arrays:
-            # As in a composition, a measured rate gets a tenth of the level.
-            share = 0.1 if way.rates else 0.0
+            share = RATE_SHARE if way.rates else 0.0
             certified = way.apply(pairs.curve((1 - share) * level), share * level)
             return {f"{NAME}.fpr": certified.fpr, f"{NAME}.tpr": certified.tpr}
 
