@@ -1,6 +1,6 @@
 """What fedsemi's default audit of the reference job certifies, and Flower's simulation runtime in the same time.
 
-Both include their start-up. Flower's runtime replays round 10, and its steps are projected on a canary of the same kind.
+Both include their start-up. Flower's runtime replays round 10, and its steps are projected on an oversized canary.
 """
 
 import subprocess
