@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
-from fedsemi.stats.accounting import Exposure
+from fedsemi.stats.accounting import GaussianReleases
 from fedsemi.stats.certified import CertifiedCurve, Pairs
 from fedsemi.stats.cosine import LEAST_DIMENSIONS, cosine_at, null_score
 from fedsemi.stats.curves import Gaussian, Line
@@ -200,8 +200,8 @@ def test_next_to_no_noise_is_measured_and_an_honest_claim_of_it_stands(mu):
 
 def test_a_sampled_claim_is_refuted_only_by_a_step_that_is_not_sampled():
     pairs = gaussian_pairs(0)
-    assert pairs.p_value(Exposure(1, rate=0.5).curve()) < 1e-6
-    assert pairs.p_value(Exposure(1, count=2, rate=0.99).curve()) == 1
+    assert pairs.p_value(GaussianReleases(1, rate=0.5).curve()) < 1e-6
+    assert pairs.p_value(GaussianReleases(1, count=2, rate=0.99).curve()) == 1
 
 
 def test_pairs_cannot_be_dropped():

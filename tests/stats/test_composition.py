@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import optimize, special, stats
 
-from fedsemi.stats.accounting import Exposure
+from fedsemi.stats.accounting import GaussianReleases
 from fedsemi.stats.certified import CertifiedCurve
 from fedsemi.stats.composition import Steps, composed_by_step, composed_epsilon, composed_p_value
 from fedsemi.stats.curves import Gaussian
@@ -58,7 +58,7 @@ def test_unequal_steps_share_a_grid():
 @pytest.mark.parametrize(("z", "rate", "steps"), [(1, 0.1, 50), (1.1, 0.004, 10_000), (0.5, 0.02, 5)])
 def test_hidden_participation_agrees_with_the_accountant(z, rate, steps):
     epsilon = summed_epsilon([(sampled(rate).apply(exact(1 / z), 1.0), steps)], DELTA)
-    assert 0.995 < epsilon / Exposure(z, steps, rate).epsilon(DELTA) <= 1
+    assert 0.995 < epsilon / GaussianReleases(z, steps, rate).epsilon(DELTA) <= 1
 
 
 @given(st.floats(1e-6, 0.9), st.floats(0.01, 0.99), st.integers(1, 300), st.sampled_from([0.1, 1e-5, 1e-12]))
@@ -83,7 +83,7 @@ def test_a_round_of_several_steps_is_one_larger_step(steps, mu):
     assert not repeated(exact(mu), steps).exceeds(Gaussian(mu * steps**0.5))
     truths = {
         Seen: epsilon_if_seen(0.1, 30, mu * steps**0.5),
-        Hidden: Exposure(1 / mu / steps**0.5, 30, 0.1).epsilon(DELTA),
+        Hidden: GaussianReleases(1 / mu / steps**0.5, 30, 0.1).epsilon(DELTA),
     }
     for kind, truth in truths.items():
         curve = Nested(sampled(0.1, kind), steps, Certain()).apply(exact(mu), 1.0)
@@ -92,7 +92,7 @@ def test_a_round_of_several_steps_is_one_larger_step(steps, mu):
 
 def test_a_round_of_dp_sgd_in_a_certain_client_is_its_steps():
     curve = Nested(Certain(), 20, sampled(0.05)).apply(exact(1), 1.0)
-    assert 0.99 < summed_epsilon([(curve, 10)], DELTA) / Exposure(1, 200, 0.05).epsilon(DELTA) <= 1
+    assert 0.99 < summed_epsilon([(curve, 10)], DELTA) / GaussianReleases(1, 200, 0.05).epsilon(DELTA) <= 1
 
 
 def test_one_participation_at_a_hidden_place_is_what_the_largest_score_shows():
@@ -116,7 +116,7 @@ def test_a_measured_rate_is_too_high_no_more_often_than_the_level(rate, draws):
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize(("kind", "mu"), [(Hidden, 1), (Seen, 1), (Hidden, 0)])
 def test_a_run_passes_its_true_epsilon_no_more_often_than_the_level(kind, mu, seeds):
-    truth = mu and (Exposure(1, 30, 0.1).epsilon(DELTA) if kind is Hidden else epsilon_if_seen(0.1, 30, 1))
+    truth = mu and (GaussianReleases(1, 30, 0.1).epsilon(DELTA) if kind is Hidden else epsilon_if_seen(0.1, 30, 1))
     p_values = []
     for seed in range(seeds):
         hits = np.random.default_rng([seed, 1]).binomial(1000, 0.1)
@@ -140,7 +140,7 @@ def test_a_run_passes_its_true_epsilon_no_more_often_than_the_level(kind, mu, se
     ],
 )
 def test_a_run_is_certified_nearly_whole(z, rate, steps, single, share):
-    truth = Exposure(z, steps, rate).epsilon(DELTA)
+    truth = GaussianReleases(z, steps, rate).epsilon(DELTA)
     for seed in range(3):
         groups = [Steps([gaussian_pairs(seed, mu=1 / z, goal=Goal(single, steps, rate))], steps, sampled(rate))]
         assert share < composed_epsilon(groups, DELTA, 0.05) / truth <= 1
