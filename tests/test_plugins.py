@@ -138,7 +138,7 @@ def test_noise_that_is_drawn_ahead_is_drawn_anew_in_each_trial(plugged, code, na
 def test_noise_that_is_kept_outside_the_memory_is_refused(plugged, code, kept):
     edit(code / "decaying.py", "rng.normal(*sums.vector.shape)", kept)
     edit(code / "decaying.py", "import plugins", "import plugins\nimport torch\nNOISE = torch.randn(650)")
-    with pytest.raises(InputError, match="DecayingNoise keeps noise that it drew once"):
+    with pytest.raises(InputError, match="DecayingNoise has noise that every replay would share"):
         plugged(ALL)
 
 

@@ -12,7 +12,7 @@ from fedsemi.core.mechanism import Mechanism, Memory, Sums
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Cohort, Sampler
 from fedsemi.core.updates import Updates
-from fedsemi.core.usercode import users_code_in
+from fedsemi.core.usercode import is_plugin, users_code_in
 from fedsemi.models.model import Model
 from fedsemi.simulator.local import LocalTraining, fastest_trainer
 from fedsemi.simulator.optimisers import OPTIMISERS, FedAvg
@@ -88,7 +88,9 @@ class System:
         with users_code_in(self.mechanism):
             release = self.mechanism.release(sums, state.round + 1, state.mechanism, rng)
         direction, memory = self.optimiser.direction(release.mean.float(), state.optimiser)
-        parameters = torch.add(state.parameters, direction, alpha=self.optimiser.settings.learning_rate)
+        # The mean is still in the cache, but a mechanism with a memory may have kept it.
+        spare = None if release.memory or is_plugin(type(self.mechanism)) else release.mean
+        parameters = torch.add(state.parameters, direction, alpha=self.optimiser.settings.learning_rate, out=spare)
         if release.aborted is not None:
             aborted = release.aborted[:, None]
             parameters = torch.where(aborted, state.parameters, parameters)
