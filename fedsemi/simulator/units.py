@@ -72,7 +72,9 @@ class ClientLevel:
         mechanism, device = self.system.mechanism, self.system.device
         usual = OVERSIZE * float(mechanism.current_clip_norm(memory))
         sizes = [self.canary_rows, int(mechanism.client_rows.max()), int(mechanism.client_rows.min())]
-        lengths, rows = torch.cartesian_prod(usual * torch.tensor(_LENGTHS), torch.tensor(sizes).float()).to(device).T
+        lengths, rows = torch.cartesian_prod(
+            *(torch.tensor(axis, device=device).float() for axis in ([usual * share for share in _LENGTHS], sizes))
+        ).T
         entered = (mechanism.weights(lengths[None], rows[None].long(), memory) * lengths).abs().flatten()
         best = int(entered.argmax()) if entered.max() > _CLEARLY_MORE * entered[0] else 0
         return float(lengths[best]), int(rows[best])
