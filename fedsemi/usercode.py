@@ -228,11 +228,11 @@ def _sources(module: str, folder: Path, follow: bool = True) -> dict[str, bytes]
         if path := _source_file(name, folder):
             found[name] = path.read_bytes()
             if follow:
-                pending += _imports(found[name], name if path.name == "__init__.py" else parent)
+                pending += imports_in(found[name], name if path.name == "__init__.py" else parent)
     return found
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+def imports_in(source: bytes, package: str) -> Iterator[str]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

@@ -1,0 +1,105 @@
+"""The root process. It outlives all that it forks, and when fedsemi's end of its line closes, it ends them."""
+
+import ctypes
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from fedsemi.apps.inside import streams
+from fedsemi.apps.inside.launch import Process
+from fedsemi.apps.inside.loading import import_installed, import_libraries
+from fedsemi.apps.inside.records import speed_up_flower
+from fedsemi.apps.inside.replayer import serve_starts
+from fedsemi.apps.inside.session import Session
+from fedsemi.apps.inside.trunk import Inspector, Trainer
+from fedsemi.apps.protocol import Failure, Inspect, Install, Pause
+
+_SET_CHILD_SUBREAPER = 36
+
+
+def _serve(line: Connection, scratch: Path) -> NoReturn:
+    code, installed = pickle.loads((scratch / "code").read_bytes()), ()
+    gc.disable()
+    speed_up_flower()
+    import_libraries(code)
+    process = Process(code, scratch, line, _frozen(None))
+    while True:
+        request = line.recv()
+        if isinstance(request, Install):
+            installed = request, pickle.loads(request.survey.bank)
+            process.shared_copy = None if request.survey.writes else process.new_copy()
+        elif isinstance(request, list):
+            import_installed(request)
+            process.held = _frozen(process.held)
+        else:
+            with Connection(recv_handle(line)) as process.line:
+                if not streams.fork():
+                    line.close()
+                    _child(process, request, installed)
+
+
+def _frozen(known: streams.Held | None) -> streams.Held:
+    """A collection in a fork would touch, and so copy, every page of the libraries' objects."""
+    held = streams.Held(known)
+    gc.freeze()
+    return held
+
+
+def _child(process: Process, request: Any, installed: Any) -> NoReturn:
+    try:
+        gc.enable()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if isinstance(request, Pause):
+            serve_starts(process, *installed, request)
+        process.enter()
+        process.guard.note_reads()
+        session = Session(request.federation, request.name)
+        if isinstance(request, Inspect):
+            # What the app prints is shown once, from its real run.
+            process.guard.mute()
+        (Inspector if isinstance(request, Inspect) else Trainer)(process, session)
+        process.run(session)
+    except BaseException:
+        process.leave(Failure(f"fedsemi failed in your code's process:\n{traceback.format_exc()}"))
+
+
+def _end_all() -> None:
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        psutil.wait_procs(children, timeout=0.05)
+
+
+def main() -> NoReturn:
+    line, scratch = Connection(int(sys.argv[1])), Path(sys.argv[2])
+    del sys.argv[1:]
+    if sys.platform == "linux":
+        # So that a daemon which the app starts stays among this process's descendants.
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
+    try:
+        _serve(line, scratch)
+    except (EOFError, ConnectionError, SystemExit):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    _end_all()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+main()

@@ -1,0 +1,273 @@
+"""A start of the app that runs on the bank's replies, pauses as a station, and replays."""
+
+import os
+import shutil
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any, NoReturn
+
+import numpy as np
+from flwr.app import Context, Message
+from flwr.clientapp.typing import ClientAppCallable
+
+from fedsemi.apps.inside import streams
+from fedsemi.apps.inside.bank import Bank
+from fedsemi.apps.inside.launch import Leaving, Process
+from fedsemi.apps.inside.records import copied, flat, record_in
+from fedsemi.apps.inside.replies import Client
+from fedsemi.apps.inside.session import Rehearsal, Session, trains
+from fedsemi.apps.protocol import Attend, Batch, Failure, Install, Model, Name, Pause, Replay, Start
+from fedsemi.diagnosis.bench import Cast, Played, Vector
+
+
+class _Over(BaseException):
+    """Ends a replay in place, whatever the app catches."""
+
+
+@dataclass
+class _Progress:
+    """Of one replay."""
+
+    job: Replay
+    models: list[Vector] = field(default_factory=list)
+    replied: set[int] = field(default_factory=set)
+    seated: bool = False
+    metrics: dict[str, Vector] = field(default_factory=dict)
+
+    previous: Vector | float = 0.0
+
+    def played(self, size: int, failure: str | None = None) -> Played:
+        """A round that the run never reaches releases no step."""
+        steps = np.zeros((self.job.rounds, size), "f4")
+        with np.errstate(all="ignore"):
+            for step, (before, after) in zip(steps, pairwise(self.models), strict=False):
+                step[:] = after - before
+        return Played(steps, self.previous, len(self.replied), self.seated, self.metrics, failure)
+
+
+def serve_starts(process: Process, installed: Install, bank: Bank, request: Pause) -> NoReturn:
+    """In a new child of the root."""
+    job = None
+    if request.round == 0:
+        process.line.send(None)
+        while isinstance(job := _next_work(process), Pause):
+            process.line.send(None)
+    start = job.start if job else request.start
+    assert start is not None
+    process.enter()
+    process.guard.go_offline()
+    session = Session(installed.federation, start.name, installed.survey.looped)
+    if isinstance(job, Attend):
+        _Attendance(process, session, installed, bank, start).names = job.names
+    else:
+        Replayer(process, session, installed, bank, start).aim(job or request)
+    process.run(session, start.seeds_count)
+
+
+def _next_work(process: Process, in_place: Any = None) -> Replay | Attend | Pause:
+    """A station's life. It returns only in a child, with what that child is to do."""
+    stations: list[int] = []
+    while True:
+        try:
+            request = process.line.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        if isinstance(request, Pause):
+            line = Connection(recv_handle(process.line))
+            if not (pid := streams.fork()):
+                process.line.close()
+                process.line = line
+                return request
+            line.close()
+            stations = [pid, *(other for other in stations if not os.waitpid(other, os.WNOHANG)[0])]
+            continue
+        assert isinstance(request, Batch)
+        if request.in_place:
+            process.line.send([in_place(job) for job in request.jobs])
+            continue
+        answers = []
+        for job in request.jobs:
+            ours, theirs = (Connection(end.detach()) for end in socket.socketpair())
+            if not (pid := streams.fork()):
+                process.line.close()
+                process.line = theirs
+                return job
+            theirs.close()
+            answers.append(_answer_of(ours, pid))
+            if job.start and not process.shared_copy:
+                for copy in process.scratch.glob(f"{pid}-*"):
+                    shutil.rmtree(copy, ignore_errors=True)
+        process.line.send(answers)
+
+
+def _answer_of(line: Connection, pid: int) -> Any:
+    answer = None
+    with line, suppress(EOFError, OSError):
+        answer = line.recv()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return Failure(f"A replay of your code {ending} before its round had ended.") if answer is None else answer
+
+
+class Replayer(Leaving):
+    def __init__(self, process: Process, session: Session, installed: Install, bank: Bank, start: Start) -> None:
+        super().__init__(process, session)
+        self._survey, self._bank, self._start = installed.survey, bank, start
+        self._pause_at: int | None = None
+        self._progress: _Progress | None = None
+        self._held: streams.Held | None = None
+        self._in_place = False
+        self._seat: int | None = None
+        self._others = 0
+        self._before: Model = {}
+
+    def aim(self, work: Replay | Pause) -> None:
+        self._pause_at, self._progress = (work.round, None) if isinstance(work, Pause) else (None, _Progress(work))
+
+    def round_begins(self, rehearsal: Rehearsal | None) -> None:
+        session, self._seat, self._others, self._held = self.session, None, 0, self._held if self._in_place else None
+        while session.round == self._pause_at:
+            self._held = self._held or streams.Held(self.process.held)
+            self.process.line.send(None)
+            work = _next_work(self.process, lambda job: self._rehearse(job, rehearsal))
+            assert not isinstance(work, Attend)
+            self.aim(work)
+        if progress := self._progress:
+            job = progress.job
+            if session.round == job.round:
+                self._begin(progress)
+            elif session.round == job.round + job.rounds:
+                self._finish(progress)
+            elif session.round == 1 and not self._start.seeds_count:
+                self._reseed((*self._start.name, "rounds"))
+        self._before = session.model
+
+    def _begin(self, progress: _Progress) -> None:
+        job = progress.job
+        if job.name:
+            self._reseed(job.name)
+        if job.cast.redrawn:
+            self.session.client_name = (*self.session.name, "redrawn")
+        progress.models.append(flat(self._survey.layout, self.session.model))
+        if job.start and self._before:
+            progress.previous = (progress.models[0] - flat(self._survey.layout, self._before)).astype("f4")
+
+    def _reseed(self, name: Name) -> None:
+        (self._held or streams.Held(self.process.held)).reseed(name)
+        streams.reseed(name)
+        self.session.name = self.session.client_name = name
+
+    def _rehearse(self, job: Replay, rehearsal: Rehearsal | None) -> Played | None:
+        session, before = self.session, dict(vars(self.session))
+        session.states = {partition: copied(state) for partition, state in session.states.items()}
+        session.trained, self._in_place, self._seat, self._others = set(), True, None, 0
+        self._pause_at, self._progress = None, _Progress(job)
+        try:
+            self._begin(self._progress)
+            if rehearsal and self._held:
+                rehearsal(self._held.shared() | {id(session): session})
+        except _Over as over:
+            return over.args[0]  # type: ignore[no-any-return]
+        except Exception:
+            pass  # A fork will show it, if it is the app's.
+        finally:
+            vars(session).update(before)
+        return None
+
+    @property
+    def _cast(self) -> tuple[Cast | None, bool]:
+        """Who sends what in this round, and whether the auditing client is among them."""
+        if not self._progress or not self._progress.models:
+            return self._start.returning, self._start.returning is not None
+        return self._progress.job.cast, self.session.round == self._progress.job.round
+
+    def cohort_drawn(self, partitions: Sequence[int]) -> None:
+        cast, audited = self._cast
+        if cast and audited and self._seat is None and partitions:
+            self._seat = cast.host if cast.host in partitions else partitions[0]
+            if self._progress and self._progress.models:
+                self._progress.seated = True
+
+    def playing(self, partition: int, kind: str) -> int | None:
+        """The auditing client changes places with the client whose seat it takes."""
+        cast, _ = self._cast
+        if not cast or self._seat is None or not trains(kind):
+            return partition
+        if partition == self._seat:
+            return None if cast.silent else cast.host
+        return self._seat if partition == cast.host else partition
+
+    def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
+        (cast, audited), progress = self._cast, self._progress
+        way = progress.job.way if progress and progress.models else self._start.way
+        client = Client(self.session, self._survey, self._bank, way, message, context, function)
+        copies = cast is not None and audited and cast.others == "copies"
+        if not trains(message.metadata.message_type) or not record_in(message.content, self._survey.layout.shapes):
+            return client.recalled(cast.host if cast and copies else client.partition)
+        if cast and audited and (copies or (client.partition == cast.host and self._seat is not None)):
+            return client.auditing(cast)
+        if not cast or cast.others == "trained":
+            return client.trained(client.partition)
+        self._others += 1
+        if not audited or cast.lure is None or cast.others == "null":
+            return client.honest(None)
+        return client.honest(cast.lure if self._others % 2 else -cast.lure if cast.others == "opposed" else None)
+
+    def answered(self, reply: Message) -> None:
+        progress = self._progress
+        if progress and len(progress.models) == 1 and reply.has_content() and trains(reply.metadata.message_type):
+            progress.replied.add(reply.metadata.src_node_id)
+
+    def metric(self, name: str, value: Any) -> None:
+        if (progress := self._progress) and progress.job.metrics and self.session.round == progress.job.round:
+            progress.metrics[name] = np.asarray(value)
+
+    def released(self) -> None:
+        if (progress := self._progress) and progress.models:
+            progress.models.append(flat(self._survey.layout, self.session.model))
+            if len(progress.models) > progress.job.rounds and not progress.job.metrics:
+                self._finish(progress)
+
+    def ended(self) -> NoReturn:
+        if not self._progress:
+            self.process.leave(Failure(f"Run again, your code ended before round {self._pause_at}."))
+        self._finish(self._progress)
+
+    def failed(self, error: BaseException, where: str) -> NoReturn:
+        if not self._progress:
+            super().failed(error, where)
+        self._finish(self._progress, self.process.failure(error, where).text)
+
+    def _finish(self, progress: _Progress, failure: str | None = None) -> NoReturn:
+        played = progress.played(self._survey.layout.size, failure)
+        if self._in_place:
+            raise _Over(played)
+        self.process.leave(played)
+
+
+class _Attendance(Replayer):
+    """Notes whom the server draws in each round."""
+
+    names: list[Name]
+
+    def __init__(self, process: Process, session: Session, installed: Install, bank: Bank, start: Start) -> None:
+        super().__init__(process, session, installed, bank, start)
+        self._cohorts: list[set[int]] = []
+
+    def round_begins(self, rehearsal: Rehearsal | None) -> None:
+        if len(self._cohorts) == len(self.names):
+            self.ended()
+        self._reseed(self.names[len(self._cohorts)])
+        self._cohorts.append(set())
+
+    def cohort_drawn(self, partitions: Sequence[int]) -> None:
+        if self._cohorts and self.session.unreleased:
+            self._cohorts[-1].update(partitions)
+
+    def ended(self) -> NoReturn:
+        self.process.leave(self._cohorts + [set()] * (len(self.names) - len(self._cohorts)))

@@ -1,0 +1,100 @@
+"""What probes ask of a subject: to replay a round in which they say what each client sends."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[Any]
+Others = Literal["trained", "null", "opposed", "split", "copies"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors that a vector spans, by name. Of a large one it may hold only some coordinates."""
+
+    shapes: dict[str, tuple[int, ...]]
+    picked: dict[str, NDArray[np.intp]] = field(default_factory=dict)
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        sizes = (len(self.picked[name]) if name in self.picked else math.prod(s) for name, s in self.shapes.items())
+        ends = list(accumulate(sizes, initial=0))
+        return {name: slice(*ends[place : place + 2]) for place, name in enumerate(self.shapes)}
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [place.stop - place.start for place in self.places.values()]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Cast:
+    """Who sends what in one replay."""
+
+    host: int = 0
+    """The partition whose state and metrics, and so whose weight, the auditing client has."""
+    update: Vector | None = None
+    """None is the null update."""
+    trainer: int | None = None
+    """A partition whose own update the auditing client sends. `update` then only describes it."""
+    silent: bool = False
+    """Whether the auditing client sends no reply."""
+    nudged: bool = False
+    """Whether its null update moves one coordinate by one ulp, for code that divides by an update's norm."""
+    swapped: tuple[str, ...] = ()
+    """Two tensors that change places in its reply."""
+    others: Others = "null"
+    """`opposed`: they send `lure` and its opposite in turn. `split`: `lure` and nothing in turn. `copies`: all reply
+    as the auditing client does."""
+    lure: Vector | None = None
+    redrawn: bool = False
+    """Whether the clients draw other randomness, while the server draws the same."""
+
+
+@dataclass(frozen=True)
+class Played:
+    steps: Vector
+    """Rounds × coordinates: each released model less the one before."""
+    previous: Vector | float = 0.0
+    """The step before the first round, which the observer has seen. Zero where it is the same in every replay."""
+    replies: int = 0
+    """To the training of the first round."""
+    seated: bool = True
+    metrics: dict[str, Vector] = field(default_factory=dict)
+    """What the server released in the first round."""
+    failure: str | None = None
+    """Why the round did not end, with the traceback."""
+
+
+class Bench(Protocol):
+    """One round of a subject."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def round(self) -> int: ...
+
+    @property
+    def reach(self) -> int:
+        """The rounds that a replay may cover."""
+
+    @property
+    def rounding(self) -> float:
+        """The error that floating point leaves in one coordinate of a step."""
+
+    @property
+    def seconds(self) -> float:
+        """What one replay costs, estimated without a timing."""
+
+    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        """Each cast on the random stream with that number. No trial uses these streams."""
