@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsemi.api import check, load, run, trace
-    from fedsemi.errors import AuditError, InputError
-    from fedsemi.result import Result, SweepResult
+    from fedsemi.core.errors import AuditError, InputError
+    from fedsemi.results.result import Result, SweepResult
     from fedsemi.scenario.schema import Scenario
     from fedsemi.stats.bound import Bound, epsilon_lower_bound
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AuditError",
     "Bound",
@@ -27,12 +27,12 @@ __all__ = [
 
 # Imported on first use, so that `fedsemi --help` pays for none of them.
 _HOMES = {
-    "AuditError": "errors",
+    "AuditError": "core.errors",
     "Bound": "stats.bound",
-    "InputError": "errors",
-    "Result": "result",
+    "InputError": "core.errors",
+    "Result": "results.result",
     "Scenario": "scenario.schema",
-    "SweepResult": "result",
+    "SweepResult": "results.result",
     "check": "api",
     "epsilon_lower_bound": "stats.bound",
     "load": "api",

@@ -10,7 +10,7 @@ from fedsemi.scenario.load import ScenarioLike, read_draft
 from fedsemi.scenario.sweep import expand
 
 if TYPE_CHECKING:
-    from fedsemi.result import Plan, Result, SweepPlan, SweepResult, Trace
+    from fedsemi.results.result import Plan, Result, SweepPlan, SweepResult, Trace
 
 
 def run(
@@ -30,6 +30,7 @@ def run(
     from fedsemi.runner.command import run_one, run_sweep
     from fedsemi.runner.progress import Progress
 
+    _show_in_notebooks()
     path = None if out is None else Path(out).expanduser()
     if isinstance(checked, list):
         return run_sweep(draft, checked, path, Progress(progress), began)
@@ -52,7 +53,7 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
     draft = read_draft(scenario).overridden({"sweep": {}, "flower": {}, "audit": {}, "canary": {}})
     # Only the data and the model matter here, and the clip norm if records' gradients were clipped.
     privacy = draft.values.get("privacy")
-    if not (isinstance(privacy, dict) and privacy.get("mechanism") == "dp-sgd"):
+    if not (isinstance(privacy, dict) and "mechanism" in privacy and draft.examined()[0].record_level):
         draft = draft.overridden({"privacy": {"mechanism": "none"}})
     checked, files = draft.validated(), snapshot_files(Path(folder).expanduser())
     from fedsemi.runner.progress import Progress
@@ -63,6 +64,18 @@ def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *
 
 def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
-    from fedsemi.folders import read_folder
+    from fedsemi.results.stored import read_folder
 
+    _show_in_notebooks()
     return read_folder(Path(folder).expanduser())
+
+
+def _show_in_notebooks() -> None:
+    from fedsemi.results.result import Outcome
+
+    def as_html(result: "Result | SweepResult") -> str:
+        from fedsemi.report.page import notebook_html
+
+        return notebook_html(result)
+
+    Outcome.as_html = as_html

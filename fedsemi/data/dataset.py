@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsemi.notes import Note
+from fedsemi.core.notes import Note
 
 Rows = NDArray[np.int64]
 Features = NDArray[np.float32] | NDArray[np.int64]

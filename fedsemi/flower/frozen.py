@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.flower.bank import Teller
 from fedsemi.flower.noise import cosine
 from fedsemi.flower.probes import QUIET, Probes

@@ -12,7 +12,7 @@ from itertools import islice
 
 import numpy as np
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 from fedsemi.flower.noise import Noise, cosine, unit, whitened
 from fedsemi.flower.records import Vector
 from fedsemi.flower.replay import Cast, Played, Replay

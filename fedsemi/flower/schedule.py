@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 from fedsemi.flower.noise import Noise, unit
 from fedsemi.flower.probes import QUIET, Canary, Probes
 from fedsemi.flower.records import Vector

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsemi.federation.rng import Rng
-from fedsemi.seeds import stream
+from fedsemi.core.rng import Rng
+from fedsemi.core.seeds import stream
 
 # A seed, and what its stream is for.
 Name = tuple[Any, ...]

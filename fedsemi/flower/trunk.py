@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 from fedsemi.flower import streams
 from fedsemi.flower.checkpoint import Checkpoint, sort_slots
 from fedsemi.flower.clients import kind_of, trains

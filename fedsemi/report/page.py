@@ -13,7 +13,7 @@ import jinja2
 import tomli_w
 from markupsafe import Markup
 
-from fedsemi.grouping import grouped
+from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import Plot
 from fedsemi.report.comparison import Entry, cautions, configurations, sweep_entries
@@ -21,8 +21,9 @@ from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence, rows_by_attack, strongest
 from fedsemi.report.picture import canary_png
 from fedsemi.report.run_plots import run_plots
-from fedsemi.result import Result, SweepResult
+from fedsemi.results.result import Result, SweepResult
 from fedsemi.scenario.catalog import ATTACKS
+from fedsemi.scenario.games import game_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def notebook_html(result: Result | SweepResult) -> str:
 
 
 def run_page(result: Result) -> Page:
+    result = result.to_pass_on()
     scenario, evidence = result.scenario, read_evidence(result)
     plots = run_plots(result, evidence)
     png = None if evidence.canary is None else canary_png(evidence.canary)
@@ -52,10 +54,14 @@ def run_page(result: Result) -> Page:
         "run",
         result=result,
         scenario=scenario,
+        game=game_of(scenario),
         scenario_toml=tomli_w.dumps(settings),
         best=strongest(result.rows),
         attacks=[strongest(rows) for rows in rows_by_attack(result).values()],
-        views=grouped(rows_by_attack(result), lambda attack: ATTACKS[attack].view),
+        views=grouped(
+            rows_by_attack(result),
+            lambda attack: str(ATTACKS[attack].view) if attack in ATTACKS else "what its own code declares",
+        ),
         stronger_observer=wording.stronger_observer(result, scenario),
         plots=plots,
         canary=png and base64.b64encode(png).decode(),

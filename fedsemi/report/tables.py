@@ -7,7 +7,7 @@ from typing import Any
 
 from fedsemi.report.comparison import Entry
 from fedsemi.report.wording import printable, setting_text
-from fedsemi.result import Result, Row
+from fedsemi.results.result import Result, Row
 from fedsemi.stats.roc import REPORTED_FPRS
 
 _SUMMARY_COLUMNS = (

@@ -14,7 +14,7 @@ import ray
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fedsemi.usercode import user_folder, user_modules
+from fedsemi.core.usercode import user_folder, user_modules
 
 # A tensor this large goes into the object store by itself: once for all experiments, and once for each node.
 _SHARED_BYTES = 2**20

@@ -5,20 +5,14 @@ Every curve here serves both tails, that is, it holds with the two worlds swappe
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from scipy import optimize, special
 
 from fedsemi.stats import Floats
 
-
-class Curve(Protocol):
-    def power(self, fpr: Floats) -> Floats:
-        """The highest true-positive rate that the claim allows."""
-
-    def size(self, tpr: Floats) -> Floats:
-        """The inverse: the lowest false-positive rate at which the claim allows this power."""
+# From here the second term of δ moves ε by under a part in 10⁷, and a root finder would meet only rounding.
+_LARGE_MU = 1e4
 
 
 @dataclass(frozen=True)
@@ -50,6 +44,8 @@ class Gaussian:
     def epsilon(self, delta: float) -> float:
         """The smallest ε with Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ) ≤ δ."""
         mu = self.mu
+        if mu > _LARGE_MU and delta > 0:
+            return mu * (mu / 2 - float(special.ndtri(delta)))
 
         def excess(epsilon: float) -> float:
             second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedsemi.audit.gaussian import GaussianPair, Spectrum
+from fedsemi.core.gaussian import GaussianPair, Spectrum
 
 # The step's length along the mean gradient says little about one record, so that direction is discounted.
 _MEAN_DISCOUNT = 30
@@ -19,9 +19,9 @@ class StepScorer:
         self._pair = GaussianPair(spectrum, 1, 1, _likeliest_noise(step, spectrum))
         (self._whitened_step,) = self._pair.solve(step)
 
-    def __call__(self, units: Tensor) -> Tensor:
-        """Each record's log likelihood ratio, scaled and shifted to a like spread. `units` is overwritten."""
-        shifts = units.sub_(self._mean)
+    def __call__(self, updates: Tensor) -> Tensor:
+        """Each record's log likelihood ratio, scaled and shifted to a like spread. `updates` is overwritten."""
+        shifts = updates.sub_(self._mean)
         return shifts @ self._whitened_step / self._pair.distance(shifts).clamp(min=1e-37).sqrt()
 
 

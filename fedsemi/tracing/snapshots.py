@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedsemi.errors import InputError
+from fedsemi.core.errors import InputError
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".npz")
 

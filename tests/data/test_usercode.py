@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from fedsemi.errors import AuditError, InputError
-from fedsemi.usercode import load_object, source_fingerprint, spec_problem, user_modules, users_code
+from fedsemi.core.errors import AuditError, InputError
+from fedsemi.core.usercode import load_object, source_fingerprint, spec_problem, user_modules, users_code
 
 
 def write(folder, **modules):

@@ -8,7 +8,7 @@ import torch
 from outcomes import kinds
 from safetensors.numpy import load_file
 
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 
 LAPLACE = {"privacy.epsilon": 1.0, "privacy.covers": "round"}
 SAVED_GENERATOR = {"flower.mods": ["programs:saves_its_generator"], "training.rounds": 20, "audit.rounds": [20]}

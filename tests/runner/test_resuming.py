@@ -102,7 +102,7 @@ def test_another_version_takes_a_new_folder_and_never_resumes_the_old(tmp_path, 
     monkeypatch.chdir(tmp_path)
     few = {"audit.trials": 10}
     old = fedsemi.run(SMALL, overrides=few)
-    for module in ("fedsemi.folders", "fedsemi.runner.folder"):
+    for module in ("fedsemi.results.folders", "fedsemi.runner.folder"):
         monkeypatch.setattr(f"{module}.__version__", "99.0")
     assert fedsemi.run(SMALL, overrides=few).folder != old.folder
     with pytest.raises(InputError, match="cannot be mixed"):

@@ -1,0 +1,31 @@
+"""The interface of the two local trainers."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from torch import Tensor
+
+from fedsemi.core.mechanism import StepPrivacy
+from fedsemi.core.rng import Rng
+from fedsemi.simulator.batches import Batch
+
+
+class Trainer(Protocol):
+    def clients_at_once(self, batch_values: int, device_type: str) -> int:
+        """How many clients `descend` should take when each one's batch has this many values."""
+
+    def step_seconds(self, rows: int, private: bool) -> float:
+        """A rough cost of one client's step, which depends on no timing."""
+
+    def descend(
+        self,
+        start: Tensor,
+        batches: Iterable[Batch],
+        rate: float,
+        privacy: StepPrivacy | None,
+        rng: Rng | None,
+    ) -> Tensor:
+        """Each client's parameters after SGD from its own row of `start`. Without `rng`, it is deterministic."""
+
+    def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
+        """Models × rows × outputs, in evaluation mode."""
