@@ -20,30 +20,36 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> "Result | SweepResult":
-    """Audit a scenario: a path, the name of a shipped one, a dict or a `Scenario`.
+    """Audit a scenario: a path, the name of a shipped one, a dict or a `Scenario`. Or the folder of a Flower app.
 
     The run is saved in `out`, by default a folder under `runs/` that is named after its settings. Running it
     again resumes. `overrides` has dotted keys, like `{"audit.trials": 1000}`.
     """
     began, draft = time.perf_counter(), read_draft(scenario).overridden(overrides or {})
     checked = expand(draft) if draft.values.get("sweep") else draft.validated()
-    from fedsemi.runner.command import run_one, run_sweep
-    from fedsemi.runner.progress import Progress
+    from fedsemi.runner.app_start import app_processes
 
-    _show_in_notebooks()
-    path = None if out is None else Path(out).expanduser()
-    if isinstance(checked, list):
-        return run_sweep(draft, checked, path, Progress(progress), began)
-    return run_one(draft, checked, path, Progress(progress), began)
+    with app_processes(checked[0].scenario if isinstance(checked, list) else checked):
+        from fedsemi.runner.command import run_one, run_sweep
+        from fedsemi.runner.progress import Progress
+
+        _show_in_notebooks()
+        path = None if out is None else Path(out).expanduser()
+        if isinstance(checked, list):
+            return run_sweep(draft, checked, path, Progress(progress), began)
+        return run_one(draft, checked, path, Progress(progress), began)
 
 
 def check(scenario: ScenarioLike, *, overrides: Mapping[str, Any] | None = None) -> "Plan | SweepPlan":
     """Validate a scenario against its data, and work out its claim and its work. Trains nothing."""
     draft = read_draft(scenario).overridden(overrides or {})
     checked = expand(draft) if draft.values.get("sweep") else draft.validated()
-    from fedsemi.runner.command import check_one, check_sweep
+    from fedsemi.runner.app_start import app_processes
 
-    return check_sweep(draft, checked) if isinstance(checked, list) else check_one(draft, checked)
+    with app_processes(checked[0].scenario if isinstance(checked, list) else checked):
+        from fedsemi.runner.command import check_one, check_sweep
+
+        return check_sweep(draft, checked) if isinstance(checked, list) else check_one(draft, checked)
 
 
 def trace(folder: str | os.PathLike[str], scenario: ScenarioLike, target: int, *, progress: bool = False) -> "Trace":

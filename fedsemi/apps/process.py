@@ -20,7 +20,7 @@ import psutil
 
 from fedsemi.apps import landlock
 from fedsemi.apps.protocol import Code, Failure
-from fedsemi.errors import AuditError, InputError
+from fedsemi.core.errors import AuditError, InputError
 
 # An app is taken to hang when none of its processes has used the processor for this long.
 PATIENCE_S = 120.0

@@ -82,7 +82,8 @@ class Inspection:
 
 @dataclass(frozen=True)
 class TooFewNodes:
-    wanted: int | None
+    nodes: int | None
+    """For which the app waits, if it says."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,8 @@ class Way:
     """Whether a reply holds the trained weights, or else only their change."""
     weight: int | None = None
     """What the auditing client reports in place of its host's `num-examples`."""
+    message: bool = False
+    """Whether the release is the auditing client's reply, as it leaves its mods."""
 
 
 @dataclass(frozen=True, eq=False)

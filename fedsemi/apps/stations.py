@@ -64,6 +64,11 @@ class Stations:
             played = self._rehearsed(station, list(jobs)) if self._in_place and not first.metrics else []
             return played or self._forked(station, first.round, list(jobs))
 
+    def rehearses(self, start: Start, round_: int) -> bool:
+        """Whether replays of this round have so far run in place."""
+        with self._station(start, round_) as station:
+            return self._in_place and None not in station.checks.values()
+
     def attend(self, jobs: list[Attend]) -> list[list[set[int]]]:
         with self._station(None, 0) as station:
             return self._forked(station, 0, jobs)

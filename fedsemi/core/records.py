@@ -24,6 +24,8 @@ class Claim(Record):
     covers: Covers
     observer: Sees = "models"
     """The most that an observer may see under this claim."""
+    source: Literal["scenario", "app"] = "scenario"
+    """`app` where it was read from the user's code."""
 
 
 class TrainingSummary(Record):
@@ -38,5 +40,16 @@ class TrainingSummary(Record):
 
 
 class Finding(Record):
-    kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
+    kind: Literal[
+        "sensitivity",
+        "noise",
+        "carry-over",
+        "repeated-noise",
+        "metrics",
+        "accounting",
+        "sampling",
+        "fixed-seed",
+        "neighbours",
+        "failure",
+    ]
     message: str

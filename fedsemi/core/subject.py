@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from fedsemi.core.auditor import Auditor, Contribution
 from fedsemi.core.claims import Curve, Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.notes import Note
-from fedsemi.core.records import Claim, TrainingSummary
+from fedsemi.core.records import Claim, Finding, TrainingSummary
 from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
@@ -34,6 +35,18 @@ class Description:
     """Hashes of the data and code, under names fit for a message."""
     facts: dict[str, Any] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    changed_since: Callable[[Path], list[str]] = lambda folder: []
+    """Of what the subject read for the run in a folder, all that is now different."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What probes found in a user's code."""
+
+    findings: Sequence[Finding] = ()
+    notes: Sequence[str] = ()
+    doubt: str | None = None
+    """Why the audit could have missed even a gross violation."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,10 @@ class TrainingRun:
 
     def quality(self, round_: int) -> Quality | None:
         """Of the model after this round."""
+        return None
+
+    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
+        """Of the audited rounds. None where no code of the user's takes part in the mechanism."""
         return None
 
     def candidates(self, count: int) -> Shards:

@@ -10,7 +10,7 @@ import numpy as np
 from fedsemi.diagnosis.bench import Vector
 from fedsemi.diagnosis.noise import unit
 from fedsemi.diagnosis.probes import Canary, IdleRoundError, Measured, Probes, RejectedError
-from fedsemi.seeds import numpy_rng
+from fedsemi.core.seeds import numpy_rng
 
 # In units of the larger of the claimed clip norm and the longest honest update. Some servers drop long updates.
 _SCALES = (8.0, 1e3, 0.9, 0.25)
@@ -35,7 +35,7 @@ def choose(probes: Probes) -> Choice:
     setting = probes.setting
     signs = numpy_rng(setting.seed, "canary").choice([-1.0, 1.0], probes.layout.size)
     lengths = [float(np.linalg.norm(update)) for update in setting.updates.values()]
-    base = max(setting.clip_norm, *lengths if np.isinf(setting.longest) else [setting.longest], 1e-9)
+    base = max(setting.clip_norm, *(lengths if np.isinf(setting.longest) else [setting.longest]), 1e-9)
     probes.settle(unit(signs) * base)
     choice = _partitions(probes) if setting.natural else _updates(probes, signs, base)
     best = probes.measure(choice.best.canary, _FEW if probes.dear else _FINAL_PAIRS)
@@ -123,7 +123,7 @@ def _updates(probes: Probes, signs: Vector, base: float) -> Choice:
     tried = [spread, *_tried(probes, (canary(*shaped, length) for shaped in _shapes(probes, signs)))]
     best = _best(probes, tried)
     if limited:
-        return Choice(best, spread, tried, unbounded, limited)
+        return Choice(best, spread, tried) if setting.clips_itself else Choice(best, spread, tried, unbounded, limited)
     if larger := unbounded if best is spread else _unbounded(probes, best):
         return Choice(larger, spread, tried, larger)
     # A median or a vote moves furthest when the others are evenly divided. A claim holds for any others.

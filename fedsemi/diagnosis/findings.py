@@ -43,7 +43,7 @@ class Diagnosis:
         with np.errstate(all="ignore"):
             choice = choose(probes)
             horizon, best = look_ahead(probes, choice.best), choice.best
-            allowed = _allowed(claim, rate, probes.noise.heavy_tailed(best.direction))
+            allowed = allowed_signal(claim, rate, probes.noise.heavy_tailed(best.direction))
             readings = Readings.of(probes, best, horizon.gain)
             trial = readings.for_trials(allowed)
             if isinstance(claim, Gaussian) and readings.null.mu <= 1.1 * allowed:
@@ -56,6 +56,20 @@ class Diagnosis:
         """In standard deviations. A canary that noise of another shape gives away counts for more."""
         odd = self.trial.measured.canary.shape != self.choice.best.canary.shape
         return min(self.readings.null.mu, _OFF_SCALE) * (1.2 if odd else 1.0)
+
+    @property
+    def within_claim(self) -> bool:
+        return self.readings.null.mu <= (_WITHIN_CLAIM if self.probes.paired else 0.6) * self.allowed
+
+    @property
+    def doubt(self) -> str | None:
+        """If the claim has not been refuted."""
+        if self.trial.mu < max(CERTAIN, 2 * self.allowed):
+            return None
+        return (
+            "Probes found an update that the releases give away every time, as if there were no noise, but so few "
+            "trials cannot certify so large an ε. Raise audit.trials, or mend what the findings name."
+        )
 
     def findings(self, refuted: bool) -> list[Finding]:
         with np.errstate(all="ignore"):
@@ -134,7 +148,8 @@ class Diagnosis:
                     )
 
 
-def _allowed(claim: Curve | None, rate: float, heavy_tailed: bool) -> float:
+def allowed_signal(claim: Curve | None, rate: float, heavy_tailed: bool = False) -> float:
+    """In standard deviations, for a client that has a seat at this rate."""
     if isinstance(claim, Gaussian):
         return claim.mu
     if not isinstance(claim, Line):

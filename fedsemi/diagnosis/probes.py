@@ -14,7 +14,7 @@ import numpy as np
 
 from fedsemi.diagnosis.bench import Bench, Cast, Played, Vector
 from fedsemi.diagnosis.noise import Noise, cosine, unit
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 
 # A large model shows as much of its noise in fewer replays.
 _NOISE_VALUES, _LEAST_NOISE_REPLAYS, _MOST_NOISE_REPLAYS = 2**16, 8, 32
@@ -51,6 +51,8 @@ class Setting:
     """Whether the canary is one of those."""
     longest: float = math.inf
     """That a canary may be if nothing clips it: past that, it may be no update that any data gives."""
+    clips_itself: bool = False
+    """Whether the clients' training is known to clip to that length."""
     sent_as_is: bool = True
     """Whether an update is sent as it is given, and not made by the client's own training."""
     malformed: Sequence[str] = ()

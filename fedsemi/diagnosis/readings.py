@@ -29,6 +29,11 @@ class Reading:
     def mu(self) -> float:
         return math.hypot(self.measured.mu * self.gain, self.rescaling.mu)
 
+    @property
+    def rounds(self) -> int:
+        """That trials need in order to see the size of steps, if that is worth seeing."""
+        return self.rescaling.rounds if self.mu > _ALIKE * self.measured.mu * self.gain else 1
+
 
 @dataclass(frozen=True)
 class Readings:

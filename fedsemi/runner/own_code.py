@@ -1,63 +1,123 @@
-"""A user's own Flower code as the subject. `[privacy]` is the claim, and configures nothing."""
+"""From a scenario to a user's own Flower code as the subject. `[privacy]` is the claim, and configures nothing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import Any
 
-import numpy as np
 import torch
-from safetensors.numpy import save
 
+from fedsemi.apps import reads
+from fedsemi.apps.protocol import Federation, Inspection, StatedClaim
+from fedsemi.apps.run import Attack
+from fedsemi.apps.subject import AppSubject, inspected
 from fedsemi.core.claims import Covers, Guarantee
 from fedsemi.core.errors import InputError
-from fedsemi.core.files import write_atomically
-from fedsemi.core.insertion import round_name
 from fedsemi.core.notes import Note
 from fedsemi.core.records import Claim, TrainingSummary
-from fedsemi.core.subject import Description, Quality
-from fedsemi.core.workspace import Workspace
-from fedsemi.flower.clients import OwnClients, record_of
-from fedsemi.flower.deployment import running_users_code
-from fedsemi.flower.game import OwnCodeGame
-from fedsemi.flower.launch import code_fingerprint, launch
-from fedsemi.flower.schedule import scanned_rounds
-from fedsemi.flower.trunk import Start, run_trunk
+from fedsemi.core.settings import dotted
+from fedsemi.core.subject import Description
+from fedsemi.diagnosis.probes import Setting
+from fedsemi.results.folders import short_hash
+from fedsemi.runner.app_start import root_for
 from fedsemi.runner.inputs import InputCache
-from fedsemi.runner.simulator import noiseless_simulator, resolved_for, with_inputs
+from fedsemi.runner.own_clients import OwnClients, arrays_of
+from fedsemi.runner.simulator import horizon_of, resolved_for, with_inputs
+from fedsemi.scenario.own_code import read_app
 from fedsemi.scenario.schema import Scenario
-from fedsemi.simulator.checkpoints import is_whole
-from fedsemi.simulator.evaluation import evaluate
-from fedsemi.simulator.inputs import Inputs
 from fedsemi.stats.accounting import EpsilonDelta, GaussianReleases
 
-# Only for types: `fedsemi.flower` must turn telemetry off before Flower is imported.
-if TYPE_CHECKING:
-    from flwr.app import ArrayRecord
 
-
-def own_code_subject(scenario: Scenario, origin: str, cache: InputCache) -> "OwnCodeSubject":
-    """Runs the code as far as `Strategy.start`, so that what cannot be audited is refused before any training."""
-    inputs, arrays = None, None
-    if scenario.flower.app:
+def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) -> tuple[Scenario, AppSubject]:
+    """With the resolved scenario. Runs the code until it has shown its claim."""
+    flower, inputs, clients, initial, run_config = scenario.flower, None, None, None, {}
+    (root, code), may_grow = root_for(scenario), not scenario.data.states("clients")
+    if flower.brings_clients:
         resolved = resolved_for(scenario, origin, None)
     else:
-        resolved, inputs = with_inputs(scenario, origin, cache)
-        model = inputs.model
-        arrays = record_of(model, model.parameters_of(model.module)[None])
-    with running_users_code(shown=True):
-        launched = launch(resolved, arrays, (scenario.seed, "trunk"))
-        start = Start.first(launched)
-    if scenario.flower.app:
-        training = scenario.training.with_defaults(rounds=launched.rounds)
-        resolved = resolved_for(scenario.model_copy(update={"training": training}), origin, None)
-    facts = (inputs.facts if inputs else {"clients": resolved.data.clients, "parameters": start.layout.size}) | {
-        "strategy": type(launched.program.strategy).__name__
-    }
-    return OwnCodeSubject(resolved, inputs, facts, len(start.checkpoint.pickled))
+        resolved, inputs = with_inputs(scenario, origin, inputs_cache)
+        clients, may_grow = partial(OwnClients.of, resolved, inputs), False
+        initial = arrays_of(inputs.model, inputs.model.parameters_of(inputs.model.module)[None])
+    if flower.app:
+        app = read_app(scenario)
+        run_config, may_grow = dotted(app.config) | dotted(flower.run_config), may_grow and not app.nodes
+    rounds, dropout = None if flower.app else resolved.training.rounds, scenario.training.dropout
+    federation = Federation(resolved.data.clients, rounds, dropout, run_config, initial)
+    early = clients and cache(partial(clients, torch.device("cpu")))
+    found, nodes = inspected(root, federation, scenario.seed, may_grow, early)
+    stated = _states_claim(scenario)
+    resolved = resolved_for(_as_read(scenario, found, nodes), origin, nodes if inputs and inputs.raw_split.natural else None)
+    if resolved.training.rounds != found.rounds:
+        rounds = resolved.training.rounds
+
+    own_reads = reads.portable(found.reads, code.contents.folder)
+    own_code = short_hash([[one for one in own_reads.items() if not reads.is_installed(one[0])], code.pickled])
+    facts = inputs.facts if inputs else {"clients": nodes, "parameters": found.parameters}
+    description = _described(
+        resolved,
+        None if stated else found.claim,
+        fingerprints=(inputs.fingerprints if inputs else {}) | {"Flower code": own_code},
+        facts=facts | {"strategy": found.strategy},
+        notes=list(map(Note, _notes(scenario, resolved, found))),
+        changed_since=partial(reads.changed_since, app=code.contents.folder),
+    )
+    heaviest = int(inputs.split.clients.sizes.max()) if inputs and resolved.canary.kind == "update" else None
+    setting = Setting(
+        scenario.seed,
+        resolved.privacy.clip_norm,
+        resolved.training.clients_per_round,
+        resolved.replaces,
+        natural=resolved.canary.kind == "natural",
+        malformed=flower.malformed,
+    )
+    trusted = not flower.brings_clients or flower.privacy_outside_train
+    attack = Attack(setting, trusted, found.claim is not None, flower.weight or heaviest, horizon_of(resolved))
+    federation = Federation(nodes, rounds, dropout, run_config)
+    return resolved, AppSubject(root, code, federation, resolved.training.rounds, attack, description, clients)
 
 
-def stated_guarantee(scenario: Scenario) -> tuple[Guarantee | None, Covers]:
+def _states_claim(scenario: Scenario) -> bool:
+    privacy = scenario.privacy
+    return privacy.noise_multiplier is not None or privacy.epsilon is not None or not scenario.mechanism.private
+
+
+def _as_read(scenario: Scenario, found: Inspection, nodes: int) -> Scenario:
+    """With what the code says, wherever the scenario says nothing."""
+    claim, privacy, training = found.claim, scenario.privacy, scenario.training.with_defaults(rounds=found.rounds)
+    if claim:
+        privacy = privacy.with_defaults(clip_norm=claim.clip_norm)
+        training = training.with_defaults(clients_per_round=min(claim.cohort, nodes)) if claim.cohort else training
+    if not _states_claim(scenario):
+        if claim is None:
+            raise InputError(
+                "Your code uses none of Flower's DP wrappers and mods, so its claim cannot be read from it. State "
+                "it in [privacy], or on the command line: --set privacy.epsilon=8 for the whole run, or --set "
+                'privacy.noise_multiplier=1 for each round. privacy.mechanism = "none" measures without a claim.'
+            )
+        if claim.noise_multiplier is None:
+            privacy = privacy.with_defaults(epsilon=claim.epsilon, delta=claim.delta, covers="round")
+        else:
+            privacy = privacy.with_defaults(noise_multiplier=claim.noise_multiplier)
+    data = scenario.data.with_defaults(clients=nodes) if scenario.flower.brings_clients else scenario.data
+    return scenario.model_copy(update={"privacy": privacy, "training": training, "data": data})
+
+
+def _described(scenario: Scenario, read: StatedClaim | None, **fields: Any) -> Description:
+    privacy, (guarantee, covers) = scenario.privacy, _guarantee(scenario)
+    local = scenario.mechanism.observers[0] == "messages" or (read is not None and read.epsilon is not None)
+    claim = Claim(
+        epsilon=guarantee.epsilon(privacy.delta) if guarantee else None,
+        delta=privacy.delta,
+        unit="client",
+        neighbours=privacy.neighbours,
+        covers=covers,
+        observer="messages" if local else "models",
+        source="app" if read else "scenario",
+    )
+    training = TrainingSummary(noise_multiplier=privacy.noise_multiplier if guarantee else None)
+    return Description(claim, guarantee.curve() if guarantee else None, training, **fields)
+
+
+def _guarantee(scenario: Scenario) -> tuple[Guarantee | None, Covers]:
     """A noise multiplier claims one Gaussian release in each round. A bare ε claims only its line."""
     privacy = scenario.privacy
     if privacy.epsilon is not None:
@@ -67,90 +127,20 @@ def stated_guarantee(scenario: Scenario) -> tuple[Guarantee | None, Covers]:
     return GaussianReleases(privacy.noise_multiplier, replace=scenario.replaces), "round"
 
 
-@dataclass(frozen=True)
-class OwnCodeSubject:
-    scenario: Scenario
-    inputs: Inputs | None
-    """For fedsemi's clients. An app has its own."""
-    facts: dict[str, Any]
-    checkpoint_bytes: int
-
-    @cached_property
-    def description(self) -> Description:
-        scenario, privacy, (guarantee, covers) = self.scenario, self.scenario.privacy, stated_guarantee(self.scenario)
-        fingerprints = (self.inputs.fingerprints if self.inputs else {}) | {"Flower code": code_fingerprint(scenario)}
-        training = TrainingSummary(noise_multiplier=privacy.noise_multiplier if guarantee else None)
-        epsilon, curve = (guarantee.epsilon(privacy.delta), guarantee.curve()) if guarantee else (None, None)
-        claim = Claim(epsilon=epsilon, delta=privacy.delta, unit="client", neighbours=privacy.neighbours, covers=covers)
-        return Description(claim, curve, training, fingerprints, self.facts, list(map(Note, self._notes())))
-
-    def train(self, workspace: Workspace) -> OwnCodeGame:
-        scenario, rounds = self.scenario, self.scenario.training.rounds
-        clients, arrays, weight = None, None, scenario.flower.weight
-        qualities: dict[int, Quality] = {}
-        if self.inputs:
-            split = self.inputs.split
-            simulator = noiseless_simulator(scenario, self.inputs)
-            federation = simulator.federation(workspace.device)
-            clients = OwnClients(federation.system, federation.clients)
-            arrays = record_of(federation.system.model, simulator.initial_state(federation).parameters)
-            if scenario.canary.kind == "update":
-                weight = weight or int(split.clients.sizes.max())
-        functions = clients.functions if clients else {}
-        audited = set(scenario.audited_rounds)
-        if scenario.audit.rounds == "auto":
-            audited = scanned_rounds(rounds, self.checkpoint_bytes)
-
-        with workspace.stage(f"Training {rounds} rounds of your Flower code", rounds + 1) as advance:
-
-            def on_model(round_: int, record: "ArrayRecord") -> None:
-                _save_snapshot(workspace, round_, record)
-                if clients and round_ in (0, rounds, *audited):
-                    with torch.no_grad():
-                        parameters = clients.parameters_of(record)
-                        qualities[round_] = evaluate(
-                            clients.system, parameters, clients.shards, split.test, f"after round {round_}"
-                        )
-                advance(1)
-
-            # A strategy cannot be stored, so a run that resumes trains its trunk again.
-            with running_users_code(shown=True):
-                name = (scenario.seed, "trunk")
-                trunk = run_trunk(launch(scenario, arrays, name), functions, rounds, audited, name, on_model)
-
-        def relaunch() -> Start:
-            return Start.first(launch(scenario, arrays, (scenario.seed, "relaunch")))
-
-        return OwnCodeGame(scenario, self.description, trunk, functions, weight, relaunch, qualities.get, workspace.say)
-
-    def _notes(self) -> Iterator[str]:
-        scenario = self.scenario
-        if scenario.canary.kind == "natural":
-            yield (
-                "The canary is one of the clients' own partitions, which may leak less than the worst update."
-                + " If your train function neither clips nor adds noise, set flower.privacy_outside_train = true."
-                * bool(scenario.flower.app and not scenario.flower.privacy_outside_train)
-            )
-        if scenario.audit.horizon != 1:
-            yield (
-                "Where replays reuse honest training, the rounds after the canary's reuse its round's updates. "
-                "Mods, sampling, aggregation and noise always run afresh."
-            )
-        if scenario.privacy.epsilon is not None and scenario.privacy.covers == "run":
-            yield (
-                "A claim on the whole run may count on sampling, so the auditing client has a seat only when your "
-                'strategy samples it, in one replayed round. A claim on one round, privacy.covers = "round", is tested '
-                "far harder."
-            )
-
-
-def _save_snapshot(workspace: Workspace, round_: int, record: "ArrayRecord") -> None:
-    path = workspace.folder / "snapshots" / f"{round_name(round_)}.safetensors"
-    content = save({name: np.array(array.numpy(), order="C") for name, array in record.items()})
-    if is_whole(path) and path.read_bytes() != content and any(workspace.folder.glob("trials/*/*.npz")):
-        raise InputError(
-            f"{workspace.folder} cannot be resumed: your code gave another model after round {round_} than before, "
-            "so new trials would not match the saved ones. It reads data that has changed, or has randomness that "
-            "fedsemi cannot seed, such as os.urandom. Choose another --out."
+def _notes(written: Scenario, scenario: Scenario, found: Inspection) -> Iterator[str]:
+    flower, claim = scenario.flower, found.claim
+    if claim and not _states_claim(written):
+        says = f"noise multiplier {claim.noise_multiplier}"
+        if claim.noise_multiplier is None:
+            says = f"ε = {claim.epsilon:g} and δ = {claim.delta:g} for each reply"
+        yield (
+            f"The claim was read from your code's {claim.source}: {says}, clip norm {claim.clip_norm:g}. To test "
+            "another, set privacy.noise_multiplier or privacy.epsilon."
         )
-    write_atomically(path, content)
+    if flower.brings_clients and not written.data.states("clients"):
+        yield (
+            f"Your code runs {scenario.training.rounds} rounds on {scenario.data.clients} nodes. To change that, set "
+            "training.rounds or data.clients."
+        )
+    if scenario.canary.kind == "natural":
+        yield "The canary is one of the clients' own partitions, which may leak less than the worst update."

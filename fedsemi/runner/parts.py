@@ -41,8 +41,7 @@ class Parts:
         if scenario.flower.in_use:
             from fedsemi.runner.own_code import own_code_subject
 
-            own = own_code_subject(scenario, origin, cache)
-            return cls(own.scenario, own)
+            return cls(*own_code_subject(scenario, origin, cache))
         resolved, inputs = with_inputs(scenario, origin, cache)
         return cls(resolved, simulator_of(resolved, inputs))
 

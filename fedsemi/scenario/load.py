@@ -123,6 +123,8 @@ def read_draft(source: ScenarioLike) -> Draft:
     if isinstance(source, Mapping):
         return Draft(copy.deepcopy(dict(source))).tidied()
     path = Path(source).expanduser()
+    if (path / "pyproject.toml").is_file() or (path.is_dir() and str(source) not in shipped_scenarios()):
+        return Draft({"flower": {"app": "."}}, path.resolve().name, str(source), path)
     if not path.is_file():
         path = find_shipped(str(source), "no such file, and no shipped scenario of that name")
     try:

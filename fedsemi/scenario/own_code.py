@@ -16,9 +16,11 @@ from fedsemi.data.settings import located
 if TYPE_CHECKING:
     from fedsemi.scenario.schema import Scenario
 
-# How many rounds after the canary's `horizon = "auto"` may look at.
-LOOK_AHEAD = 10
 _APP_NODES = 10
+# Keys of a run config that give the number of nodes.
+_NODE_KEYS = ("num-supernodes", "num-partitions", "num-clients", "num-nodes")
+# A trial goes through Flower's messages. Aimed pairs give the tight bound, and these find what only one update shows.
+_TRIALS = 500
 _MECHANISM_KEYS = ("target_quantile", "clip_learning_rate", "count_noise")
 
 
@@ -26,26 +28,35 @@ class Flower(Table):
     """Audit your own Flower code. `[privacy]` then states the claim and configures nothing."""
 
     strategy: str | None = None
-    """`module:function` that takes no arguments and returns a Strategy. It runs with fedsemi's clients."""
+    """`module:function` that takes no arguments and returns a strategy of either API, or a ServerApp as
+    `module:name`. Without `client`, it runs with fedsemi's clients."""
+    client: str | None = None
+    """With `strategy`: your own clients, as `module:name` of a `client_fn` or a ClientApp."""
     app: str | None = None
-    """A folder with a Flower app's `pyproject.toml`. It runs on `data.clients` nodes: by default the
-    `num-supernodes` that this file gives, or else 10."""
+    """A folder with a Flower app's `pyproject.toml`. It runs on `data.clients` nodes: by default as many as its
+    files or its strategy ask for, or else 10."""
     mods: list[str] = []
     """With `strategy`: mods around the clients' training, as `module:name`, the outermost first."""
     run_config: dict[str, Any] = {}
     """With `app`: values that override its `[tool.flwr.app.config]`."""
     privacy_outside_train: bool = False
-    """With `app`: declares that mods and the strategy do all the clipping and noising, and the train function
-    none. The auditing client then sends the worst update it can, and honest training is always reused."""
+    """With your own clients: declares that mods and the server do all the clipping and noising, and the train
+    function none. Its replies are then replaced, whatever probes find."""
     weight: Count | None = None
     """The `num-examples` that the auditing client reports. By default the largest honest client's, or for a
     `natural` canary its partition's own."""
     malformed: list[Literal["nan", "order"]] = []
-    """What else the auditing client may send, which no training gives: a NaN, or its arrays in another order."""
+    """What else the auditing client may send in trials: a NaN, or its arrays in another order."""
+    unconfined: bool = False
+    """Agrees to run your code where the system cannot keep it from changing files outside its scratch copy."""
 
     @property
     def in_use(self) -> bool:
         return self.strategy is not None or self.app is not None
+
+    @property
+    def brings_clients(self) -> bool:
+        return self.app is not None or self.client is not None
 
 
 class App(NamedTuple):
@@ -53,7 +64,8 @@ class App(NamedTuple):
     server: str
     client: str
     config: dict[str, Any]
-    nodes: int
+    nodes: int | None
+    """If its files say."""
 
 
 def read_app(scenario: Scenario) -> App:
@@ -63,9 +75,11 @@ def read_app(scenario: Scenario) -> App:
         settings = tomllib.loads(path.read_text(encoding="utf-8"))["tool"]["flwr"]
         server, client = (str(settings["app"]["components"][name]) for name in ("serverapp", "clientapp"))
         federations = dotted(settings.get("federations", {}))
-        nodes = federations.get(f"{federations.get('default')}.options.num-supernodes")
         config = dict(settings["app"].get("config", {}))
-        return App(folder, server, client, config, nodes if type(nodes) is int and nodes > 0 else _APP_NODES)
+        values = dotted(config) | dotted(scenario.flower.run_config)
+        stated = [federations.get(f"{federations.get('default')}.options.num-supernodes")]
+        stated += [values.get(spelt) for key in _NODE_KEYS for spelt in (key, key.replace("-", "_"))]
+        return App(folder, server, client, config, next((n for n in stated if type(n) is int and n > 0), None))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name the folder that holds the app's.") from None
     except ValueError as error:
@@ -77,11 +91,11 @@ def read_app(scenario: Scenario) -> App:
 def own_code_defaults(scenario: Scenario) -> Scenario:
     """Defaults that differ under `[flower]`. They are applied before all others."""
     flower = scenario.flower
-    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds="auto")}
-    if flower.app:
+    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds="auto", trials=_TRIALS)}
+    if flower.brings_clients:
         with suppress(InputError):  # The checks report it.
-            tables["data"] = scenario.data.with_defaults(clients=read_app(scenario).nodes)
-        tables["canary"] = scenario.canary.with_defaults(kind="update" if flower.privacy_outside_train else "natural")
+            nodes = read_app(scenario).nodes if flower.app else None
+            tables["data"] = scenario.data.with_defaults(clients=nodes or _APP_NODES)
     return scenario.model_copy(update=tables)
 
 
@@ -106,24 +120,22 @@ def _changed_keys(table: Table) -> list[str]:
 
 def _strategy_problems(scenario: Scenario) -> Iterator[Problem]:
     flower = scenario.flower
-    for key, spec in [("strategy", flower.strategy or ""), *(("mods", mod) for mod in flower.mods)]:
+    named = [("strategy", flower.strategy or ""), *(("mods", mod) for mod in flower.mods)]
+    for key, spec in named + [("client", flower.client or "")] * (flower.client is not None):
         if problem := spec_problem(spec, scenario.base_folder):
             yield Problem(f"flower.{key}", problem)
-    for key in ("run_config", "privacy_outside_train"):
-        if getattr(flower, key):
-            yield Problem(f"flower.{key}", "is for flower.app. Remove it.")
+    if flower.run_config:
+        yield Problem("flower.run_config", "is for flower.app. Remove it.")
+    if flower.privacy_outside_train and flower.client is None:
+        yield Problem("flower.privacy_outside_train", "is for flower.app or flower.client. Remove it.")
 
 
 def _app_problems(scenario: Scenario) -> Iterator[Problem]:
     flower = scenario.flower
     if flower.mods:
         yield Problem("flower.mods", "an app's mods are those of its ClientApp. Add them there, and remove this key.")
-    if scenario.canary.kind == "update" and not flower.privacy_outside_train:
-        yield Problem(
-            "canary.kind",
-            'an "update" canary skips your train function, and any clipping or noise in it. If it has none, set '
-            'flower.privacy_outside_train = true; else use "natural".',
-        )
+    if flower.client is not None:
+        yield Problem("flower.client", "an app's clients are its ClientApp. Remove this key.")
     try:
         app = read_app(scenario)
     except InputError as error:
@@ -177,4 +189,4 @@ def _game_problems(scenario: Scenario) -> Iterator[Problem]:
             choices = " or ".join(map(repr, allowed)).replace("'", '"')
             yield Problem(key, f"an audit of your own Flower code takes {choices} alone. Remove this key.")
     if scenario.flower.malformed and canary.kind != "update":
-        yield Problem("flower.malformed", 'needs canary.kind = "update", and in an app flower.privacy_outside_train.')
+        yield Problem("flower.malformed", 'needs canary.kind = "update".')

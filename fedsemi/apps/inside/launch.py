@@ -17,8 +17,8 @@ from fedsemi.apps.inside.own_clients import OwnClients
 from fedsemi.apps.inside.session import Role, Session
 from fedsemi.apps.protocol import Ask, Code, Failure, TooFewNodes
 from fedsemi.apps.scratch import Copy
-from fedsemi.errors import AuditError, InputError
-from fedsemi.usercode import users_traceback
+from fedsemi.core.errors import AuditError, InputError
+from fedsemi.core.usercode import users_traceback
 
 
 @dataclass

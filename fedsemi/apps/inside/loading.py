@@ -22,8 +22,8 @@ from fedsemi.apps.inside.own_clients import OwnClients
 from fedsemi.apps.inside.session import RUN_ID, SERVER_NODE, Session
 from fedsemi.apps.protocol import Code
 from fedsemi.apps.reads import is_installed
-from fedsemi.errors import InputError
-from fedsemi.usercode import imports_in, users_traceback
+from fedsemi.core.errors import InputError
+from fedsemi.core.usercode import imports_in, users_traceback
 
 _DEFAULT_ROUNDS = 3
 

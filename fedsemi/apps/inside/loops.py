@@ -77,7 +77,7 @@ def _looping(session: Session, strategy: Any, rounds: int) -> Iterator[int]:
     session.strategy, session.in_loop = strategy, session.heeds_loops
     session.planned = rounds
     try:
-        # One that runs a single round is called from a loop of the app's own.
+        # An app may start several, and the scenario's number is for all together.
         yield rounds if session.round or not session.federation.rounds else session.federation.rounds
     finally:
         session.in_loop = False

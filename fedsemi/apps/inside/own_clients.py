@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 
 from fedsemi.apps.inside.records import WEIGHT_KEY, arrays_of, record_in, shapes_of
 from fedsemi.apps.protocol import Ask, Model
-from fedsemi.errors import AuditError
+from fedsemi.core.errors import AuditError
 
 
 class OwnClients:

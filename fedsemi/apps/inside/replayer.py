@@ -18,7 +18,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from fedsemi.apps.inside import streams
 from fedsemi.apps.inside.bank import Bank
 from fedsemi.apps.inside.launch import Leaving, Process
-from fedsemi.apps.inside.records import copied, flat, record_in
+from fedsemi.apps.inside.records import arrays_of, copied, flat, record_in
 from fedsemi.apps.inside.replies import Client
 from fedsemi.apps.inside.session import Rehearsal, Session, trains
 from fedsemi.apps.protocol import Attend, Batch, Failure, Install, Model, Name, Pause, Replay, Start
@@ -154,7 +154,7 @@ class Replayer(Leaving):
         if job.cast.redrawn:
             self.session.client_name = (*self.session.name, "redrawn")
         progress.models.append(flat(self._survey.layout, self.session.model))
-        if job.start and self._before:
+        if job.start and self._before and not job.way.message:
             progress.previous = (progress.models[0] - flat(self._survey.layout, self._before)).astype("f4")
 
     def _reseed(self, name: Name) -> None:
@@ -222,6 +222,11 @@ class Replayer(Leaving):
         progress = self._progress
         if progress and len(progress.models) == 1 and reply.has_content() and trains(reply.metadata.message_type):
             progress.replied.add(reply.metadata.src_node_id)
+            if progress.job.way.message and self.session.partition_of(reply.metadata.src_node_id) == self._seat:
+                sent = flat(self._survey.layout, arrays_of(record_in(reply.content, self._survey.layout.shapes)))
+                progress.replied = {reply.metadata.src_node_id}
+                progress.models.append(sent if progress.job.way.sends_weights else sent + progress.models[0])
+                self._finish(progress)
 
     def metric(self, name: str, value: Any) -> None:
         if (progress := self._progress) and progress.job.metrics and self.session.round == progress.job.round:
@@ -229,7 +234,8 @@ class Replayer(Leaving):
 
     def released(self) -> None:
         if (progress := self._progress) and progress.models:
-            progress.models.append(flat(self._survey.layout, self.session.model))
+            model = flat(self._survey.layout, self.session.model)
+            progress.models.append(progress.models[0] if progress.job.way.message else model)
             if len(progress.models) > progress.job.rounds and not progress.job.metrics:
                 self._finish(progress)
 

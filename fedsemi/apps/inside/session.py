@@ -13,7 +13,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedsemi.apps.inside import streams
 from fedsemi.apps.inside.records import arrays_of, copied_message, record_in, same_model, shapes_of
 from fedsemi.apps.protocol import Federation, Model, Name
-from fedsemi.seeds import numpy_rng
+from fedsemi.core.seeds import numpy_rng
 
 RUN_ID = SERVER_NODE = 1
 _FIRST_NODE = 2
@@ -121,10 +121,12 @@ class Session(Grid):
         finally:
             streams.restore(server)
 
+    def partition_of(self, node: int) -> int:
+        return node - _FIRST_NODE
+
     def staying(self, nodes: Sequence[int]) -> list[int]:
         """The partitions of those that do not drop out of this round."""
-        rate = self.federation.dropout
-        partitions = [node - _FIRST_NODE for node in nodes]
+        rate, partitions = self.federation.dropout, map(self.partition_of, nodes)
         return [one for one in partitions if not rate or numpy_rng(*self.name, self.round, one).random() >= rate]
 
     def context(self, node: int, partition: int) -> Context:
@@ -148,11 +150,11 @@ class Session(Grid):
     def _answer(self, message: Message) -> Message | None:
         node, kind = message.metadata.dst_node_id, message.metadata.message_type
         self._calls += 1
-        if not 0 <= node - _FIRST_NODE < self.federation.nodes or (trains(kind) and not self.staying([node])):
+        if not 0 <= self.partition_of(node) < self.federation.nodes or (trains(kind) and not self.staying([node])):
             return None
         if trains(kind) and record_in(message.content):
             self.trained.add(node)
-        if (partition := self.role.playing(node - _FIRST_NODE, kind)) is None:
+        if (partition := self.role.playing(self.partition_of(node), kind)) is None:
             return None
         streams.reseed((*self.client_name, "client", self.round, self._calls))
         streams.restore(self.client_streams or {})

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedsemi.apps.protocol import Name
-from fedsemi.seeds import key_of
+from fedsemi.core.seeds import key_of
 
 States = dict[str, Any]
 

@@ -1,0 +1,208 @@
+"""Replays of one round of an app: for probes, for independent trials, and for aimed pairs."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsemi.apps.process import Root
+from fedsemi.apps.protocol import Code, Install, Name, Replay, Start, Survey, Way
+from fedsemi.apps.stations import Stations
+from fedsemi.audit.attacks.semi import step_features
+from fedsemi.core.errors import AuditError
+from fedsemi.core.releases import Releases
+from fedsemi.core.rng import Rng
+from fedsemi.core.workspace import block_size_for
+from fedsemi.diagnosis.bench import Cast, Layout, Played, Vector
+from fedsemi.diagnosis.horizon import Horizon
+from fedsemi.diagnosis.probes import Canary
+
+# What the parts of a replay cost on an ordinary core, in seconds.
+_ROUND_S, _MESSAGE_S, _SECURE_MESSAGE_S, _VALUE_S = 6e-4, 2e-4, 4e-3, 8e-9
+_FORK_S, _TORCH_FORK_S, _START_S = 0.01, 0.04, 0.02
+_TRAINING_S, _STEP_S = 3e-3, 5e-4
+# More messages than this for each client that trains mean secure aggregation.
+_PLAIN_MESSAGES = 1.5
+_LARGEST_BATCH, _BATCH_VALUES = 128, 2**22
+# An actor keeps the processes of the latest app that it was sent.
+_IN_ACTOR: dict[str, Stations] = {}
+
+
+@dataclass
+class App:
+    """An app that has trained. Unpickled in a Ray actor, it starts processes of its own."""
+
+    code: Code
+    installed: Install
+    seed: int
+    _stations: Stations | None = None
+    _token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stations": None}
+
+    @property
+    def survey(self) -> Survey:
+        return self.installed.survey
+
+    @property
+    def aggregates_securely(self) -> bool:
+        return self.survey.messages > _PLAIN_MESSAGES * self.survey.cohort
+
+    @property
+    def round_seconds(self) -> float:
+        survey = self.survey
+        messages = survey.messages * (_SECURE_MESSAGE_S if self.aggregates_securely else _MESSAGE_S)
+        return _ROUND_S + messages + (survey.messages + 3) * survey.parameters * _VALUE_S
+
+    @property
+    def stations(self) -> Stations:
+        if self._stations is None:
+            if self._token not in _IN_ACTOR:
+                _IN_ACTOR.clear()
+                _IN_ACTOR[self._token] = Stations(Root(self.code), self.installed)
+            return _IN_ACTOR[self._token]
+        return self._stations
+
+
+@dataclass(frozen=True, eq=False)
+class AppRound:
+    """The `Bench` of an app."""
+
+    app: App
+    round: int
+    reach: int
+    way: Way
+    returning: Cast | None = None
+    fresh: bool = False
+    """Whether each replay starts the app anew, since its state before the round holds randomness that matters."""
+    forked: bool = True
+
+    @property
+    def layout(self) -> Layout:
+        return self.app.survey.layout
+
+    @property
+    def rounding(self) -> float:
+        return self.app.survey.rounding
+
+    @property
+    def seconds(self) -> float:
+        survey, way = self.app.survey, self.way
+        trainings = survey.cohort if way.live else float(way.entry != "reply")
+        round_ = self.app.round_seconds + trainings * (_TRAINING_S + survey.function.steps * _STEP_S)
+        fork = _TORCH_FORK_S if "torch" in survey.libraries else _FORK_S
+        return fork + _START_S + self.round * round_ if self.fresh else round_ + fork * self.forked
+
+    def batch_size(self, rounds: int) -> int:
+        most = min(_LARGEST_BATCH, max(_BATCH_VALUES // (self.layout.size * rounds), 1))
+        return block_size_for(max(self.seconds * rounds, 0.25 / most))
+
+    def settled(self, quiet: Cast, starts: int) -> "AppRound":
+        """Replays from one state serve only if a replay's own seed decides its noise, whatever the start."""
+        jobs = [(quiet, (self.app.seed, "settling", self.round))]
+        (usual,) = replace(self, fresh=False).run(jobs, self.reach)
+        started = [
+            self.job(*jobs[0], self.reach, Start((self.app.seed, "settling", start), self.way, self.returning))
+            for start in range(starts)
+        ]
+        limit = 0.02 * float(np.sqrt(np.mean(np.square(usual.steps)))) + 4 * self.rounding
+        others = (one.steps for one in self.app.stations.replay(self._start, started))
+        same = all(np.allclose(steps, usual.steps, 0, limit, equal_nan=True) for steps in others)
+        in_place = self.app.stations.rehearses(self._start, self.round)
+        return replace(self, fresh=self.app.survey.reads_back or not same, forked=not in_place)
+
+    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        named = [(cast, (self.app.seed, "probe", self.round, stream)) for cast, stream in casts]
+        if not metrics:
+            return self.run(named, rounds)
+        # What a train function reports may be random, so the bank's replies show better what the server adds.
+        way = replace(self.way, entry="reply", live=False, message=False)
+        jobs = [Replay(self.round, name, cast, way, metrics=True) for cast, name in named]
+        return self.app.stations.replay(self._start, jobs)
+
+    def run(self, casts: Sequence[tuple[Cast, Name]], rounds: int) -> list[Played]:
+        jobs = [
+            self.job(cast, name, rounds, Start((*name, "start"), self.way, self.returning) if self.fresh else None)
+            for cast, name in casts
+        ]
+        return self.app.stations.replay(self._start, jobs)
+
+    def job(self, cast: Cast, name: Name | None, rounds: int, start: Start | None) -> Replay:
+        return Replay(self.round, name, cast, self.way, rounds, start=start)
+
+    def counted(self, casts: Sequence[Cast], rounds: int, horizon: Horizon, rng: Rng) -> Tensor:
+        """Replays × rounds × coordinates. A replay that fails is never passed over."""
+        name = (rng.seed(), rng.seed())
+        played = self.run([(cast, (*name, place)) for place, cast in enumerate(casts)], rounds)
+        if failure := next((one.failure for one in played if one.failure), None):
+            raise AuditError(f"In a replay: {failure}")
+        steps = np.stack([one.steps for one in played])
+        if horizon.previous and (weight := horizon.weights[0]):
+            steps[:, 0] += [horizon.previous / weight * np.broadcast_to(one.previous, steps.shape[2]) for one in played]
+        return torch.from_numpy(steps)
+
+    @property
+    def _start(self) -> Start:
+        return Start((self.app.seed, "run"), self.way, self.returning)
+
+
+@dataclass(frozen=True)
+class AppTrials:
+    bench: AppRound
+    canary: Canary
+    quiet: Cast
+    direction: Vector
+    horizon: Horizon
+    rounds: int
+    rate: float
+    """At which the auditing client has a seat. A claim on the whole run may count on sampling."""
+
+    def batch_size(self, device_type: str) -> int:
+        return self.bench.batch_size(self.rounds)
+
+    def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
+        cast = self.canary.present if present else self.canary.absent
+        seated = (rng.child("seats").uniform(trials) < self.rate).tolist()
+        steps = self.bench.counted([cast if seat else self.quiet for seat in seated], self.rounds, self.horizon, rng)
+        # A release that is no longer finite is itself evidence.
+        broken = steps.isfinite().all(2).all(1).logical_not()
+        steps[broken] = 0
+        models = torch.nn.functional.pad(steps.double().cumsum(1), (0, 0, 1, 0))
+        features = step_features(Releases(range(self.rounds + 1), models.unbind(1)), torch.from_numpy(self.direction))
+        return {"semi": torch.column_stack([features, broken])}
+
+
+@dataclass(frozen=True)
+class AppStep:
+    bench: AppRound
+    quiet: Cast
+    length: float
+    horizon: Horizon
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.bench.layout.sizes
+
+    @property
+    def seconds(self) -> float:
+        return self.bench.seconds + (len(self._weights) - 1) * self.bench.app.round_seconds
+
+    def batch_size(self, device_type: str) -> int:
+        return self.bench.batch_size(len(self._weights))
+
+    def views(self, directions: Tensor | None, pairs: int, rng: Rng) -> Tensor:
+        casts = [self.quiet] * pairs
+        if directions is not None:
+            updates = (directions * self.length).float().cpu().numpy()
+            casts = [replace(self.quiet, update=update) for update in updates]
+        steps = self.bench.counted(casts, len(self._weights), self.horizon, rng)
+        return torch.einsum("prk,r->pk", steps, torch.tensor(self._weights)).to(rng.device)
+
+    @property
+    def _weights(self) -> tuple[float, ...]:
+        return self.horizon.weights[: self.bench.reach]

@@ -1,0 +1,231 @@
+"""An app that has trained, as the auditor sees it. Probes choose how each of its rounds is attacked."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import stats
+
+from fedsemi.apps.attendance import Attendance
+from fedsemi.apps.entry import OUTSIDE_TRAIN, Entering, entering, sends_weights
+from fedsemi.apps.protocol import Start, Way
+from fedsemi.apps.replays import App, AppRound, AppStep, AppTrials
+from fedsemi.audit.methods.preparation import Prepared
+from fedsemi.core.claims import Sees
+from fedsemi.core.insertion import Insertion
+from fedsemi.core.records import Finding
+from fedsemi.core.subject import Assessment, Description, Participation, Quality, TrainingRun
+from fedsemi.diagnosis.bench import Cast
+from fedsemi.diagnosis.findings import Diagnosis, allowed_signal
+from fedsemi.diagnosis.horizon import CERTAIN
+from fedsemi.diagnosis.probes import IdleRoundError, Probes, Setting
+from fedsemi.diagnosis.schedule import LOOK_AHEAD, scanned_rounds, suspect_rounds
+
+# The chance that trials seat the auditing client more often than the app does.
+_RATE_ERROR = 1e-5
+_RETURNS = 16
+_QUIET = Cast(nudged=True)
+
+
+@dataclass(frozen=True)
+class Attack:
+    """What the scenario says of how to attack."""
+
+    setting: Setting
+    trusted: bool
+    """Whether the train function is known neither to clip nor to add noise."""
+    promised: bool
+    """Whether a wrapper or mod of Flower's claims to clip."""
+    weight: int | None
+    horizon: int | None
+
+
+@dataclass
+class AppRun(TrainingRun):
+    app: App
+    description: Description
+    attack: Attack
+    qualities: dict[int, Quality]
+    _diagnosed: dict[tuple[int, Sees], Diagnosis] = field(default_factory=dict)
+
+    def quality(self, round_: int) -> Quality | None:
+        return self.qualities.get(round_)
+
+    # Independent trials
+
+    @property
+    def block_size(self) -> int:
+        return _bench_of(self._usual).batch_size(1)
+
+    def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
+        """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""
+        best = self._usual
+        bench, bar = _bench_of(best), 1.03 * best.signal
+
+        def scanned(round_: int) -> AppRound:
+            advance()
+            return replace(bench, round=round_, reach=self._reach(round_, bench.way), fresh=False)
+
+        rounds = scanned_rounds(self.app.survey.rounds, bench.seconds) if best.signal < CERTAIN else []
+        for suspect in suspect_rounds(best.probes, best.choice.best.canary, rounds, scanned):
+            with suppress(IdleRoundError):
+                if (rival := self._diagnosis(suspect, self._observer)).signal > bar:
+                    best, bar = rival, rival.signal
+        return {best.probes.bench.round: best.signal**2}
+
+    def prepare(self, insertion: Insertion) -> Prepared:
+        diagnosis = self._diagnosis(insertion.rounds[0], self._observer)
+        bench, trial, horizon = _bench_of(diagnosis), diagnosis.trial, diagnosis.horizon
+        rounds = bench.reach if self.attack.horizon else max(len(horizon.weights), trial.rounds)
+        measured, quiet = trial.measured, diagnosis.probes.quiet
+        trials = AppTrials(bench, measured.canary, quiet, measured.direction, horizon, rounds, self._rate)
+        return Prepared(trials, trial.mu**2 if trial.mu < 5 * CERTAIN and self._rate == 1 else None)
+
+    # Aimed pairs
+
+    def step(self, round_: int, observer: Sees, returning: bool) -> AppStep:
+        usual = self._diagnosed.get((round_, observer)) or self._diagnosis(self._usual.probes.bench.round, observer)
+        bench, quiet, spread = _bench_of(usual), usual.probes.quiet, usual.choice.spread.canary
+        if round_ != bench.round or (returning and round_ > 1):
+            reach = min(self._reach(round_, bench.way), len(usual.horizon.weights))
+            bench = replace(bench, round=round_, reach=reach, returning=self._returning if returning else None)
+            bench = bench.settled(quiet, 1)
+        return AppStep(bench, quiet, spread.length, usual.horizon)
+
+    def participation(self, observer: Sees) -> Participation:
+        found = self._attendance.participation(self._usual.probes.quiet.host)
+        if found.rate and len(found.rounds) > 1 and self._remembers_turns(found.rounds[-1]):
+            found = self._attendance.participation(self._usual.probes.quiet.host, remembered=True)
+        return replace(found, seen=observer != "models")
+
+    def _remembers_turns(self, round_: int) -> bool:
+        """Under a budget for each client, late seats differ by what their nodes have spent."""
+        usual = self._usual
+        probes = Probes(replace(_bench_of(usual), round=round_, reach=1, returning=self._returning), usual.probes.setting)
+        streams, canary = range(_RETURNS), usual.choice.spread.canary
+        present, absent = (probes.played(cast, streams) for cast in (canary.present, canary.absent))
+        shifts = [np.linalg.norm(one.steps - other.steps) for one, other in zip(present, absent, strict=True) if one.seated]
+        return bool(min(shifts, default=0) < 0.1 * max(shifts, default=0))
+
+    @cached_property
+    def _returning(self) -> Cast:
+        """Every client has been sending the canary, since the auditing client may take any node's seat."""
+        return replace(self._usual.choice.spread.canary.present, others="copies", lure=None)
+
+    # Findings
+
+    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment:
+        diagnosed = [self._diagnosis(round_, self._observer) for round_ in rounds] or [self._usual]
+        findings = [finding for one in diagnosed for finding in one.findings(refuted)]
+        findings += self._fixed_seed()
+        if refuted and self.description.claim.covers == "run" and all(one.within_claim for one in diagnosed):
+            turns = len(self.participation(self._observer).rounds)
+            message = (
+                f"One round is within the claim, but a client's turns in {turns} rounds add up to more. Account for "
+                "all rounds together, with one accountant, and size the noise for that."
+            )
+            findings += [Finding(kind="accounting", message=message)] * (turns > 1)
+        return Assessment(findings, list(self._notes(diagnosed)), self._doubt(diagnosed))
+
+    def _fixed_seed(self) -> Iterator[Finding]:
+        usual = self._usual
+        bench, starts = _bench_of(usual), [Start((self.app.seed, "seeds", at), self._way, None, True) for at in (0, 1)]
+        jobs = [bench.job(usual.probes.quiet, None, len(usual.horizon.weights), start) for start in starts]
+        first, second = self.app.stations.replay(starts[0], jobs)
+        noise = usual.probes.noise
+        if not noise.absent and first.steps.std() > 0.1 * noise.typical > 10 * (first.steps - second.steps).std():
+            yield Finding(
+                kind="fixed-seed",
+                message="Two starts of your code draw the same noise, so its seed is fixed in the source or the "
+                "config. Whoever knows it can subtract the noise. The verdict treats it as a secret. Leave the "
+                "generator of the noise unseeded.",
+            )
+
+    def _notes(self, diagnosed: list[Diagnosis]) -> Iterator[str]:
+        survey = self.app.survey
+        yield from filter(None, [self._entering.note])
+        if not all(one.probes.paired for one in diagnosed):
+            yield "Your code's noise does not follow a replay's seed, so aimed pairs are weak and findings coarse."
+        if any(_bench_of(one).fresh for one in diagnosed):
+            yield "The state before the round holds randomness that matters, so each replay starts your code anew."
+        if survey.layout.size < survey.parameters:
+            yield f"The audit looks at {survey.layout.size:,} of the model's {survey.parameters:,} values."
+
+    def _doubt(self, diagnosed: list[Diagnosis]) -> str | None:
+        if any(one.choice.limited for one in diagnosed):
+            return (
+                "Nothing clips updates, so the canary was no longer than those that your own training gives. A longer "
+                f"one would refute the claim. If no data can give one, the claim may hold. {OUTSIDE_TRAIN}"
+            )
+        return self._entering.doubt or next(filter(None, (one.doubt for one in diagnosed)), None)
+
+    # Probes
+
+    @property
+    def _observer(self) -> Sees:
+        return self.description.claim.observer
+
+    @cached_property
+    def _usual(self) -> Diagnosis:
+        """Of the first round, which leaves the most rounds to show what is carried over, unless it does nothing."""
+        last, errors = self.app.survey.rounds, []
+        for round_ in dict.fromkeys([1, max(last * 3 // 4, 1), last]):
+            try:
+                return self._diagnosis(round_, self._observer)
+            except IdleRoundError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _diagnosis(self, round_: int, observer: Sees) -> Diagnosis:
+        if (round_, observer) not in self._diagnosed:
+            self._diagnosed[round_, observer] = self._diagnose(round_, observer, self._entering)
+        return self._diagnosed[round_, observer]
+
+    def _diagnose(self, round_: int, observer: Sees, how: Entering) -> Diagnosis:
+        way = replace(how.way, message=observer == "messages" and not self.app.aggregates_securely)
+        bench = AppRound(self.app, round_, self._reach(round_, way), way).settled(_QUIET, 2)
+        setting = replace(how.setting, cohort=1) if way.message else how.setting
+        return Diagnosis.of(bench, setting, self.description.curve, self._rate)
+
+    def _reach(self, round_: int, way: Way) -> int:
+        reach = 1 if way.message else self.attack.horizon or LOOK_AHEAD + 1
+        return max(min(reach, self.app.survey.rounds - round_ + 1), 1)
+
+    @cached_property
+    def _way(self) -> Way:
+        way = Way(sends_weights=self.app.survey.sends_weights, weight=self.attack.weight)
+        return replace(way, sends_weights=sends_weights(AppRound(self.app, self.app.survey.rounds, 1, way)))
+
+    @cached_property
+    def _entering(self) -> Entering:
+        attack, bench = self.attack, AppRound(self.app, 1, 1, self._way)
+        if attack.trusted:
+            return Entering(self._way, attack.setting)
+        allowed = allowed_signal(self.description.curve, self._rate)
+
+        def suffices(replaced: Entering) -> bool:
+            return math.isfinite(allowed) and self._diagnose(bench.round, self._observer, replaced).within_claim
+
+        return entering(bench, attack.setting, attack.promised, min(allowed, CERTAIN), suffices)
+
+    @cached_property
+    def _attendance(self) -> Attendance:
+        return Attendance.of(self.app, self._way)
+
+    @cached_property
+    def _rate(self) -> float:
+        """A lower limit on the sampling that a claim on the whole run may count on."""
+        if self.description.claim.covers == "round":
+            return 1.0
+        rate = self._attendance.participation(self.attack.setting.hosts[0]).rate
+        if rate is None:
+            return 1.0
+        return float(stats.beta.ppf(_RATE_ERROR, rate.hits, rate.draws - rate.hits + 1)) if rate.hits else 1e-9
+
+
+def _bench_of(diagnosis: Diagnosis) -> AppRound:
+    assert isinstance(diagnosis.probes.bench, AppRound)
+    return diagnosis.probes.bench
