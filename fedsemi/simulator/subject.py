@@ -17,8 +17,10 @@ from fedsemi.simulator.checkpoints import Checkpoints
 from fedsemi.simulator.claims import round_claim, run_claim
 from fedsemi.simulator.evaluation import starting_parameters
 from fedsemi.simulator.inputs import Inputs
+from fedsemi.simulator.observers import ObservedRun
 from fedsemi.simulator.run import AuditPlan, SimulatorRun
 from fedsemi.simulator.settings import Server
+from fedsemi.simulator.stored_noise import refuse_stored_noise
 from fedsemi.simulator.system import State, System
 from fedsemi.simulator.training import Federation
 
@@ -81,7 +83,7 @@ class Simulator:
             self._train(federation, saved, workspace)
         workspace.trained[self.training_key] = workspace.folder
         threads = 1 if federation.system.model.stochastic else workspace.threads
-        return SimulatorRun(federation, self.inputs.split, saved.state_after, self.plan, threads)
+        return ObservedRun(federation, self.inputs.split, saved.state_after, self.plan, threads)
 
     def _train(self, federation: Federation, saved: Checkpoints, workspace: Workspace) -> None:
         rounds = self.mechanism.training.rounds
@@ -94,5 +96,6 @@ class Simulator:
             if not saved.rounds_saved():
                 saved.save(self.initial_state(federation))
             state = saved.state_after(saved.rounds_saved() - 1)
+            refuse_stored_noise(federation.system, saved.state_after(0))
             advance(state.round)
             federation.train(state, on_round)
