@@ -21,7 +21,7 @@ from fedsemi.core.errors import AuditError, InputError
 from fedsemi.core.settings import Estimator
 from fedsemi.core.visible import visible
 
-FAILED, BAD_INPUT, REFUTED, INTERRUPTED = 1, 2, 3, 130
+FAILED, BAD_INPUT, REFUTED, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 4, 130
 
 
 class _Commands(TyperGroup):
@@ -41,9 +41,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    epilog="Exit status: 0 finished, 1 failed, 2 bad input, 3 claim refuted, 130 interrupted.",
+    epilog="Exit status: 0 finished, 1 failed, 2 bad input, 3 claim refuted, 4 inconclusive, 130 interrupted.",
 )
-ScenarioArgument = Annotated[str, typer.Argument(help="A scenario file, or the name of a shipped one.")]
+ScenarioArgument = Annotated[str, typer.Argument(help="A scenario file, the name of a shipped one, or a Flower app's folder.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, like audit.trials=1000."),
@@ -101,7 +101,7 @@ def run(
         print_result(result)
     if isinstance(result, SweepResult) and result.failed:
         raise typer.Exit(FAILED)
-    raise typer.Exit(REFUTED if result.verdict == "refuted" else 0)
+    raise typer.Exit({"refuted": REFUTED, "inconclusive": INCONCLUSIVE}.get(result.verdict or "", 0))
 
 
 @app.command()

@@ -77,6 +77,8 @@ class Inspection:
     claim: StatedClaim | None
     nodes: int | None
     """The number that the strategy's settings imply."""
+    dear: bool
+    """Whether a replay takes a fork, secure aggregation or a large model."""
     reads: dict[str, str]
 
 

@@ -117,7 +117,7 @@ class AppRound:
         return replace(self, fresh=self.app.survey.reads_back or not same, forked=not in_place)
 
     def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
-        named = [(cast, (self.app.seed, "probe", self.round, stream)) for cast, stream in casts]
+        named = [(cast, (self.app.seed, "probe", stream)) for cast, stream in casts]
         if not metrics:
             return self.run(named, rounds)
         # What a train function reports may be random, so the bank's replies show better what the server adds.

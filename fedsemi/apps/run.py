@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy import stats
 
 from fedsemi.apps.attendance import Attendance
@@ -14,6 +15,7 @@ from fedsemi.apps.entry import OUTSIDE_TRAIN, Entering, entering, sends_weights
 from fedsemi.apps.protocol import Start, Way
 from fedsemi.apps.replays import App, AppRound, AppStep, AppTrials
 from fedsemi.audit.methods.preparation import Prepared
+from fedsemi.core.auditor import Auditor
 from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.records import Finding
@@ -28,6 +30,11 @@ from fedsemi.diagnosis.schedule import LOOK_AHEAD, scanned_rounds, suspect_round
 _RATE_ERROR = 1e-5
 _RETURNS = 16
 _QUIET = Cast(nudged=True)
+_CPU = torch.device("cpu")
+# By whether rounds are composed: the seconds of a core that pairs get, and the pairs that a tight bound needs.
+_PAIR_BUDGETS = {False: (1.0, 256), True: (8.0, 1500)}
+# Even that many give way, down to the fewest that say much, where they would take longer than this.
+_LONGEST_SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 150.0, 128, 4000
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,12 @@ class AppRun(TrainingRun):
     attack: Attack
     qualities: dict[int, Quality]
     _diagnosed: dict[tuple[int, Sees], Diagnosis] = field(default_factory=dict)
+    _steps: dict[tuple[int, Sees, bool], AppStep] = field(default_factory=dict)
+    finds_weakest = True
+
+    def __post_init__(self) -> None:
+        self.auditor = Auditor()
+        self.auditor.seed, self.auditor.rounds, self.auditor.device = self.app.seed, self.app.survey.rounds, _CPU
 
     def quality(self, round_: int) -> Quality | None:
         return self.qualities.get(round_)
@@ -63,7 +76,7 @@ class AppRun(TrainingRun):
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""
         best = self._usual
-        bench, bar = _bench_of(best), 1.03 * best.signal
+        bench, bar = _bench_of(best), 1.015 * best.signal
 
         def scanned(round_: int) -> AppRound:
             advance()
@@ -77,7 +90,7 @@ class AppRun(TrainingRun):
         return {best.probes.bench.round: best.signal**2}
 
     def prepare(self, insertion: Insertion) -> Prepared:
-        diagnosis = self._diagnosis(insertion.rounds[0], self._observer)
+        diagnosis = self._diagnosis(insertion.rounds[0], "models")
         bench, trial, horizon = _bench_of(diagnosis), diagnosis.trial, diagnosis.horizon
         rounds = bench.reach if self.attack.horizon else max(len(horizon.weights), trial.rounds)
         measured, quiet = trial.measured, diagnosis.probes.quiet
@@ -86,7 +99,16 @@ class AppRun(TrainingRun):
 
     # Aimed pairs
 
+    def default_pairs(self, seconds: float, composes: bool) -> int:
+        budget, needed = _PAIR_BUDGETS[composes]
+        return int(np.clip(max(budget / seconds, min(needed, _LONGEST_SECONDS / seconds)), _FEWEST_PAIRS, _MOST_PAIRS))
+
     def step(self, round_: int, observer: Sees, returning: bool) -> AppStep:
+        if (key := (round_, observer, returning)) not in self._steps:
+            self._steps[key] = self._step(*key)
+        return self._steps[key]
+
+    def _step(self, round_: int, observer: Sees, returning: bool) -> AppStep:
         usual = self._diagnosed.get((round_, observer)) or self._diagnosis(self._usual.probes.bench.round, observer)
         bench, quiet, spread = _bench_of(usual), usual.probes.quiet, usual.choice.spread.canary
         if round_ != bench.round or (returning and round_ > 1):
@@ -96,6 +118,9 @@ class AppRun(TrainingRun):
         return AppStep(bench, quiet, spread.length, usual.horizon)
 
     def participation(self, observer: Sees) -> Participation:
+        if self.description.claim.covers == "round":
+            # Nothing is composed, and the claim is for a client that is certainly in the round.
+            return Participation(list(range(1, self.app.survey.rounds + 1)))
         found = self._attendance.participation(self._usual.probes.quiet.host)
         if found.rate and len(found.rounds) > 1 and self._remembers_turns(found.rounds[-1]):
             found = self._attendance.participation(self._usual.probes.quiet.host, remembered=True)

@@ -24,6 +24,9 @@ class Statistics(Protocol):
 
     def p_value(self, curve: Curve) -> float: ...
 
+    def noiseless(self) -> "Statistics":
+        """What as many replays would show of a system with no noise."""
+
 
 @dataclass(frozen=True)
 class Evidence:

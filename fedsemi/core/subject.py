@@ -135,6 +135,8 @@ class TrainingRun:
     """Whether each independent trial is a run of its own."""
     remembers_canary: bool = True
     """Whether a step may protect better once the canary has been taking part, as under a budget for each client."""
+    finds_weakest: bool = False
+    """Whether the round that is predicted to leak most is already the result of a scan."""
 
     def quality(self, round_: int) -> Quality | None:
         """Of the model after this round."""
@@ -159,6 +161,10 @@ class TrainingRun:
     def step(self, round_: int, observer: Sees, returning: bool) -> Step:
         """For aimed pairs. If `returning`, from a state in which the canary has been taking part."""
         raise NotImplementedError
+
+    def default_pairs(self, seconds: float, composes: bool) -> int | None:
+        """For pairs that cost so much each, where the method's own default does not suit the subject."""
+        return None
 
     def participation(self, observer: Sees) -> Participation:
         raise NotImplementedError

@@ -263,7 +263,10 @@ def imports_in(source: bytes, package: str) -> Iterator[str]:
             yield from (".".join(filter(None, (anchor, node.module, alias.name))) for alias in node.names)
 
 
+def is_users(part: object) -> bool:
+    return not type(part).__module__.startswith("fedsemi.")
+
+
 def users_code_in(part: object) -> AbstractContextManager[None]:
     """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
-    kind = type(part)
-    return nullcontext() if kind.__module__.startswith("fedsemi.") else users_code(f"the plug-in {kind.__name__}")
+    return users_code(f"the plug-in {type(part).__name__}") if is_users(part) else nullcontext()

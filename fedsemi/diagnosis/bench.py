@@ -59,6 +59,12 @@ class Cast:
     redrawn: bool = False
     """Whether the clients draw other randomness, while the server draws the same."""
 
+    def other(self, place: int) -> Vector | None:
+        """What the other client in this place sends, counted from 1, unless they train or copy."""
+        if self.lure is None or self.others == "null":
+            return None
+        return self.lure if place % 2 else -self.lure if self.others == "opposed" else None
+
 
 @dataclass(frozen=True)
 class Played:

@@ -14,7 +14,8 @@ LOOK_AHEAD = 10
 _MOST_SCANNED, _LEAST_SCANNED = 64, 2
 _REPLAYS = 6
 _SCAN_SECONDS = 2.0
-_CLEARLY_MORE = 1.05
+# Every round is probed on the same streams, so noise of one size gives one signal.
+_CLEARLY_MORE = 1.015
 
 
 def scanned_rounds(rounds: int, seconds: float) -> list[int]:

@@ -74,6 +74,8 @@ class Outcome(Record):
 class Result(Outcome):
     format: int = FORMAT
     verdict: Verdict
+    doubt: str | None = None
+    """Why the verdict is `inconclusive`."""
     exceeded: Literal["epsilon", "curve"] | None
     refutes: list[Covers] = []
     """Which ε is refuted: that claimed for one round, that for the whole run, or both."""

@@ -1,6 +1,6 @@
 """From evidence to rows, the headline and the verdict. Every correction for looking more than once is made here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsemi.core.claims import Curve
@@ -9,6 +9,7 @@ from fedsemi.core.method import Evidence
 from fedsemi.core.records import Claim
 from fedsemi.core.subject import DIVERGED_FACTOR, Quality
 from fedsemi.results.result import Row
+from fedsemi.stats.looks import verdict_of
 
 # Heavy noise alone makes the loss large, and then a bound of 0 is a true finding.
 _NOISY_DIVERGED_FACTOR = 1e4
@@ -47,6 +48,10 @@ class Analyst:
             return None
         tests = (1 + self.tests_run) * (self.rows if self.is_row(evidence) else 1)
         return min(evidence.statistics.p_value(self.curve) * tests * evidence.looks / self.look_share, 1.0)
+
+    def could_refute(self, evidence: Evidence) -> bool:
+        """A system with no noise."""
+        return verdict_of(self.p_value(replace(evidence, statistics=evidence.statistics.noiseless()))) == "refuted"
 
     def read(self, evidence: Evidence, accuracy: float | None) -> Reading:
         statistics, delta, level = evidence.statistics, self.claim.delta, self.level(evidence)

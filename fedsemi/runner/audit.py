@@ -19,6 +19,7 @@ from fedsemi.core.records import Finding
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays
 from fedsemi.report.write import has_report, withdraw_report, write_run_report
+from fedsemi.results.folders import UNCHANGED
 from fedsemi.results.result import Private, Result, Timing, scores_path
 from fedsemi.runner.analysis import Analyst, Reading, refuse_if_blown_up
 from fedsemi.runner.blocks import save_arrays
@@ -41,6 +42,10 @@ def audit_identity(parts: Parts) -> dict[str, Any]:
 
 def run_audit(parts: Parts, calibration_stated: bool, path: Path, command: Command, began: float) -> Result:
     with RunFolder.opened(path, audit_identity(parts)) as folder:
+        if changed := parts.description.changed_since(path):
+            raise InputError(
+                f"{path} belongs to another audit: of what your code read, {changed[0]} has changed. {UNCHANGED}"
+            )
         scenario = _with_frozen_calibration(parts.scenario, calibration_stated, folder)
         result = folder.finished_result(scenario)
         # A sweep that has grown asks more of a refutation than the one for which this cell stopped.
@@ -87,6 +92,7 @@ class _Audit:
         tests_run, confidence = any(method.tests_run for method in self.methods), self.scenario.audit.confidence
         self.analyst = Analyst(self.description.curve, claim, confidence, rows, tests_run, look_share(self.look))
         self.whole_run: list[Reading] = []
+        self.evidence: list[Evidence] = []
         self.notes: dict[str, None] = {}
         self.readings: dict[int, list[Reading]] = {place: [] for place in range(len(self.methods))}
         self.findings: dict[Finding, None] = {}
@@ -122,6 +128,12 @@ class _Audit:
         p_value = min((value for value in p_values.values() if value is not None), default=None)
         refutes = sorted(covers for covers, value in p_values.items() if verdict_of(value) == "refuted")
         headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
+        audited = sorted({reading.row.round for reading in readings if reading.row.round})
+        if (assessment := run.assessment(verdict == "refuted", audited)) is not None:
+            self.findings |= dict.fromkeys(assessment.findings)
+            self.notes |= dict.fromkeys(assessment.notes)
+            if verdict == "not-refuted" and (doubt := assessment.doubt or self._doubt()):
+                verdict, self.fields["doubt"] = "inconclusive", doubt
         if headline == 0 and first and last:
             refuse_if_blown_up(first, last, noised=description.curve is not None)
         stopped_early, rows = self.cut_short or len(readings) < self.analyst.rows, [one.row for one in readings]
@@ -151,6 +163,17 @@ class _Audit:
             **self.fields,
         ).worded(scenario.report.show_data)
 
+    def _doubt(self) -> str | None:
+        """Why "not refuted" would say nothing of a user's code."""
+        if kinds := sorted({finding.kind for finding in self.findings} & {"accounting", "sampling"}):
+            return f"The claim rests on {' and '.join(kinds)} that the code does not follow. See the findings."
+        if any(map(self.analyst.could_refute, self.evidence)):
+            return None
+        return (
+            "This audit could not have refuted the claim even if your code added no noise. Raise audit.pairs or "
+            'audit.trials, with "aimed" among audit.attacks.'
+        )
+
     def _may_stop(self, found: Sequence[Evidence]) -> bool:
         if not self.scenario.audit.stop_early:
             return False
@@ -168,6 +191,7 @@ class _Audit:
         if path in self.saved:
             with np.load(path) as earlier:
                 stored = dict(earlier)
+        self.evidence += found
         for evidence in found:
             reading = self.analyst.read(evidence, quality.accuracy if quality else self.training.get("accuracy"))
             (readings if self.analyst.is_row(evidence) else self.whole_run).append(reading)

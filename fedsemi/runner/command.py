@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from fedsemi.core.errors import AuditError, InputError
@@ -42,7 +43,9 @@ def run_one(draft: Draft, scenario: Scenario, out: Path | None, progress: Progre
         with progress.stage("Reading the data and sizing the claim"):
             parts = Parts.of(scenario, draft.origin, InputCache())
             identity = audit_identity(parts)
-        path = out or default_folder(draft.name, identity)
+        # What a user's code reads as it trains is known only from an earlier run's record.
+        folders = (default_folder(draft.name, [identity, turn] if turn else identity) for turn in count())
+        path = out or next(folder for folder in folders if not parts.description.changed_since(folder))
         return run_audit(parts, scenario.audit.states("calibration_trials"), path, command, began)
 
 
@@ -131,6 +134,8 @@ def _sweep_result(cells: list[SweepCell], timing: Timing, path: Path) -> SweepRe
     p_values = [cell.result.p_value for cell in cells if cell.result and cell.result.p_value is not None]
     p_value = min(min(p_values) * len(cells), 1.0) if p_values else None
     verdict = verdict_of(p_value)
+    if verdict == "not-refuted" and any(cell.result and cell.result.verdict == "inconclusive" for cell in cells):
+        verdict = "inconclusive"
     incomplete = verdict != "refuted" and any(cell.error for cell in cells)
     return SweepResult(
         verdict=None if incomplete else verdict,

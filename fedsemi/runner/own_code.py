@@ -22,9 +22,13 @@ from fedsemi.runner.app_start import root_for
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.own_clients import OwnClients, arrays_of
 from fedsemi.runner.simulator import horizon_of, resolved_for, with_inputs
+from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.own_code import read_app
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.accounting import EpsilonDelta, GaussianReleases
+
+# Where a replay is dear, independent trials are left with the gross faults that aimed pairs cannot see.
+_DEAR_TRIALS, _DEAR_CALIBRATION = 64, 24
 
 
 def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) -> tuple[Scenario, AppSubject]:
@@ -94,23 +98,26 @@ def _as_read(scenario: Scenario, found: Inspection, nodes: int) -> Scenario:
                 'privacy.noise_multiplier=1 for each round. privacy.mechanism = "none" measures without a claim.'
             )
         if claim.noise_multiplier is None:
-            privacy = privacy.with_defaults(epsilon=claim.epsilon, delta=claim.delta, covers="round")
+            privacy = privacy.with_defaults(epsilon=claim.epsilon, delta=claim.delta, covers="round", mechanism="local")
         else:
             privacy = privacy.with_defaults(noise_multiplier=claim.noise_multiplier)
     data = scenario.data.with_defaults(clients=nodes) if scenario.flower.brings_clients else scenario.data
-    return scenario.model_copy(update={"privacy": privacy, "training": training, "data": data})
+    audit = scenario.audit
+    if found.dear and "aimed" in resolve(scenario).audit.attacks and not scenario.replaces:
+        audit = audit.with_defaults(trials=_DEAR_TRIALS)
+        audit = audit.with_defaults(calibration_trials=_DEAR_CALIBRATION) if not scenario.audit.states("trials") else audit
+    return scenario.model_copy(update={"privacy": privacy, "training": training, "data": data, "audit": audit})
 
 
 def _described(scenario: Scenario, read: StatedClaim | None, **fields: Any) -> Description:
     privacy, (guarantee, covers) = scenario.privacy, _guarantee(scenario)
-    local = scenario.mechanism.observers[0] == "messages" or (read is not None and read.epsilon is not None)
     claim = Claim(
         epsilon=guarantee.epsilon(privacy.delta) if guarantee else None,
         delta=privacy.delta,
         unit="client",
         neighbours=privacy.neighbours,
         covers=covers,
-        observer="messages" if local else "models",
+        observer=scenario.mechanism.observers[0],
         source="app" if read else "scenario",
     )
     training = TrainingSummary(noise_multiplier=privacy.noise_multiplier if guarantee else None)

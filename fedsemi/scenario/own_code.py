@@ -178,7 +178,7 @@ def _game_problems(scenario: Scenario) -> Iterator[Problem]:
     audit, canary = scenario.audit, scenario.canary
     limits: dict[str, tuple[object, list[Any]]] = {
         "audit.game": (audit.game, ["replay"]),
-        "audit.attacks": (audit.attacks, [["semi"]]),
+        "audit.attacks": (sorted(audit.attacks, reverse=True), [["semi", "aimed"], ["semi"], ["aimed"]]),
         "audit.release_every": (audit.release_every, [1]),
         "audit.reference_size": (audit.reference_size, [type(audit)().reference_size] * (not scenario.record_level)),
         "canary.kind": (canary.kind, ["update", "natural"]),

@@ -34,7 +34,7 @@ def idle_keys(scenario: Scenario) -> set[str]:
         ("audit.pairs", "audit.observer"): "aimed" in scenario.audit.attacks,
         ("audit.canaries",): game.budget == "canaries",
         _keys(scenario, "mean"): False,
-        tuple(set(_keys(scenario, "data", "model", "training")) - _READ_FOR_APPS): not scenario.flower.app,
+        tuple(set(_keys(scenario, "data", "model", "training")) - _READ_FOR_APPS): not scenario.flower.brings_clients,
     }
     return {key for keys, used in used_when.items() if not used for key in keys}
 

@@ -10,9 +10,11 @@ from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.sampling import Cohort
 from fedsemi.core.shards import Shards
-from fedsemi.core.subject import Participation, Rate, Step
+from fedsemi.core.subject import Assessment, Participation, Rate, Step
 from fedsemi.core.updates import Updates
+from fedsemi.core.usercode import is_users
 from fedsemi.simulator.batches import record_rates
+from fedsemi.simulator.bench import MechanismBench, assess
 from fedsemi.simulator.claims import run_claim
 from fedsemi.simulator.honest import HonestClients, NullUpdates
 from fedsemi.simulator.replay import RoundsReplay
@@ -58,6 +60,14 @@ class ObservedRun(SimulatorRun):
         sizes = torch.full((max(_HITS // min(schedule.batch_size, rows), 1),), rows, device=rng.device)
         hits = int(rng.poisson_subsets(sizes, record_rates(sizes, schedule.batch_size))[1].sum())
         return replace(client, seen=True, steps=schedule.steps(rows), step_rate=_rate(hits, len(sizes) * rows))
+
+    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
+        system = self.federation.system
+        if not is_users(system.mechanism):
+            return None
+        message, probed = system.mechanism.observers[0] == "messages", system.mechanism.unit == "client"
+        starts = [self.state_after(round_ - 1) for round_ in rounds or [1]] if probed else []
+        return assess([MechanismBench(system, start, self.trial_seconds(1), message) for start in starts], refuted)
 
     def claimed_epsilon(self, rounds: int) -> float | None:
         mechanism = self.federation.system.mechanism

@@ -56,6 +56,9 @@ class TrialScores:
     def trials(self) -> int:
         return len(self.present)
 
+    def noiseless(self) -> "TrialScores":
+        return TrialScores(np.zeros_like(self.absent), np.ones_like(self.present))
+
     def epsilon(self, delta: float, level: float) -> float:
         if self.estimator == "rank":
             return self._tests.epsilon(delta, level)

@@ -140,10 +140,13 @@ class Pairs:
             low, high = (low, middle) if self.curve(math.exp(middle)).exceeds(claim) else (middle, high)
         return math.exp(high)
 
-    def ceiling(self, delta: float, level: float) -> float:
-        """The ε that these pairs would certify of a step with no noise."""
+    def noiseless(self) -> "Pairs":
+        """Of a step with no noise."""
         absent = self.strata.draw(0, np.full(len(self), 0.5))
-        return Pairs(self.strata, absent, np.full(len(self), self._top), self.dimensions).curve(level).epsilon(delta)
+        return Pairs(self.strata, absent, np.full(len(self), self._top), self.dimensions)
+
+    def ceiling(self, delta: float, level: float) -> float:
+        return self.noiseless().curve(level).epsilon(delta)
 
     def _cutoffs(self, which: int, count: int) -> Floats:
         """Tail probabilities that cut a stratum evenly, its outer edge first."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Verdict = Literal["not-refuted", "refuted", "no-claim"]
+Verdict = Literal["not-refuted", "refuted", "inconclusive", "no-claim"]
 FALSE_ALARM_RATE = 0.001
 # Fewer trials than this refute next to nothing.
 _FIRST_LOOK = 250

@@ -73,6 +73,10 @@ class CanaryScores:
         ranked = included[np.lexsort((np.random.default_rng(seed).random(len(scores)), scores))]
         self.guesses = Guesses(len(scores), 2 * tail, int((~ranked[:tail]).sum() + ranked[-tail:].sum()))
 
+    def noiseless(self) -> "CanaryScores":
+        included = np.arange(self.trials) < len(self.present)
+        return CanaryScores(included.astype(np.float64), included)
+
     def epsilon(self, delta: float, level: float) -> float:
         return self.guesses.epsilon(delta, level)
 

@@ -214,9 +214,7 @@ class Replayer(Leaving):
         if not cast or cast.others == "trained":
             return client.trained(client.partition)
         self._others += 1
-        if not audited or cast.lure is None or cast.others == "null":
-            return client.honest(None)
-        return client.honest(cast.lure if self._others % 2 else -cast.lure if cast.others == "opposed" else None)
+        return client.honest(cast.other(self._others) if audited else None)
 
     def answered(self, reply: Message) -> None:
         progress = self._progress

@@ -20,6 +20,7 @@ from fedsemi.diagnosis.bench import Layout
 
 # An audit in so many dimensions is within 1% of one in any number, and holds little memory.
 _MOST_COORDINATES = 2**15
+_MANY_PARAMETERS = 100_000
 _LEAST_UNSEEN, _MOST_PARTITIONS = 16, 256
 
 
@@ -29,6 +30,10 @@ class Inspector(Leaving):
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
         self._claims, self._bank, self._releases = watch_claims(), Bank(), 0
+        self._staged = False
+
+    def answered(self, reply: Message) -> None:
+        self._staged |= trains(reply.metadata.message_type) and not self.session.trained
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         session, kind = self.session, message.metadata.message_type
@@ -55,7 +60,8 @@ class Inspector(Leaving):
         parameters = sum(values.size for values in session.model.values())
         strategy = type(session.strategy).__name__ if session.strategy else "a loop of its own"
         nodes = implied_nodes(session.strategy, session.federation.nodes)
-        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, self.process.guard.record()))
+        dear = not session.looped or self._staged or parameters > _MANY_PARAMETERS
+        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, self.process.guard.record()))
 
 
 class Trainer(Leaving):

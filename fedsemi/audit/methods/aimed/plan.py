@@ -69,6 +69,8 @@ class Planner:
         step = run.step(usual, self.observer, not rounds)
         affordable = _DEFAULT_SECONDS / pair_seconds(step) / max(len(rounds), 1)
         default = int(np.clip(affordable, _LEAST_DEFAULT_PAIRS, MOST_DEFAULT_PAIRS))
+        default = run.default_pairs(pair_seconds(step) * max(len(rounds), 1), composes) or default
+        may_move = may_move and not run.finds_weakest
         pairs, first = self.pairs or default, self._calibrate(step, usual)
 
         scanned, scan, groups = [], np.zeros((0, 0)), []

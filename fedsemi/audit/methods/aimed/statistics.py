@@ -1,7 +1,7 @@
 """What pairs prove of one step, and of many composed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedsemi.core.claims import Curve
 from fedsemi.core.subject import Participation, Rate
@@ -30,6 +30,9 @@ class OneStep:
     def p_value(self, curve: Curve) -> float:
         return self.pairs.p_value(curve)
 
+    def noiseless(self) -> "OneStep":
+        return OneStep(self.pairs.noiseless())
+
 
 @dataclass(frozen=True)
 class Composed:
@@ -54,6 +57,10 @@ class Composed:
 
     def p_value(self, curve: Curve) -> float:
         return 1.0 if self.claimed_epsilon is None else composed_p_value(self.groups, self.claimed_epsilon, self.delta)
+
+    def noiseless(self) -> "Composed":
+        groups = [replace(group, pairs=[pairs.noiseless() for pairs in group.pairs]) for group in self.groups]
+        return replace(self, groups=groups)
 
 
 def in_a_round(taking_part: Participation, certain: bool = False) -> ways.Participation:

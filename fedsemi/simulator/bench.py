@@ -1,0 +1,100 @@
+"""A round of a plug-in mechanism, for probes. The server's optimiser is left out, since it follows the noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedsemi.core.errors import AuditError
+from fedsemi.core.sampling import Cohort
+from fedsemi.core.subject import Assessment
+from fedsemi.core.updates import Updates
+from fedsemi.diagnosis.bench import Cast, Layout, Played, Vector
+from fedsemi.diagnosis.findings import Diagnosis
+from fedsemi.diagnosis.probes import IdleRoundError, Setting
+from fedsemi.diagnosis.schedule import LOOK_AHEAD
+from fedsemi.simulator.optimisers import FedAvg
+from fedsemi.simulator.settings import Server
+from fedsemi.simulator.system import State, Streams, System
+
+_MOST_HOSTS = 4
+
+
+@dataclass(frozen=True)
+class MechanismBench:
+    system: System
+    start: State
+    seconds: float
+    message: bool
+    """Whether the release is what the auditing client sends."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout({name: tuple(shape) for name, shape in self.system.model.shapes.items()})
+
+    @property
+    def round(self) -> int:
+        return self.start.round + 1
+
+    @property
+    def reach(self) -> int:
+        return 1 if self.message else min(LOOK_AHEAD + 1, self.system.mechanism.training.rounds - self.start.round)
+
+    @property
+    def rounding(self) -> float:
+        return 3e-7 * self.system.mechanism.clip_norm
+
+    @property
+    def cohort(self) -> int:
+        return 1 if self.message else max(round(self.system.sampler.expected_replies), 1)
+
+    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        return [self._played(cast, stream, rounds) for cast, stream in casts]
+
+    def _played(self, cast: Cast, stream: int, rounds: int) -> Played:
+        system = replace(self.system, optimiser=FedAvg(Server()))
+        rng = system.rng("probe", stream)
+
+        def send(state: State, cohort: Cohort | None, streams: Streams) -> list[Updates]:
+            if cast.redrawn:
+                streams.honest = rng.child("redrawn", state.round)
+            return [self._updates(cast if state.round == self.start.round else Cast(cast.host))]
+
+        start = replace(self.start, parameters=torch.zeros_like(self.start.parameters), optimiser={})
+        try:
+            start = system.with_fresh_secrets(start, 1, send, rng)
+            if self.message:
+                streams = Streams(rng)
+                groups = send(start, None, streams)
+                models = [system.mechanism.contribute(groups, system.model.size, start.mechanism, [streams.honest]).vector]
+            else:
+                models = [state.parameters for state in system.play(start, start.round + rounds, 1, send, rng)]
+        except AuditError as error:
+            return Played(np.zeros((rounds, system.model.size)), failure=str(error))
+        return Played(torch.cat([start.parameters, *models]).diff(dim=0).cpu().numpy(), replies=self.cohort)
+
+    def _updates(self, cast: Cast) -> Updates:
+        system, rows = self.system, self.system.mechanism.client_rows
+        sent: list[Vector | None] = [cast.update]
+        sent += [cast.update if cast.others == "copies" else cast.other(place) for place in range(1, self.cohort)]
+        table = np.stack([np.zeros(system.model.size) if one is None else one for one in sent])
+        seats = torch.arange(self.cohort, device=system.device)[None]
+        sizes = torch.as_tensor([rows[cast.host], *np.resize(rows, self.cohort - 1)], device=system.device)[None]
+        return Updates.of(torch.as_tensor(table).to(system.device, torch.float32), seats, seats >= cast.silent, sizes)
+
+
+def assess(benches: list[MechanismBench], refuted: bool) -> Assessment:
+    findings, doubts = [], []
+    for bench in benches:
+        mechanism = bench.system.mechanism
+        hosts = np.argsort(-mechanism.client_rows, kind="stable")[:_MOST_HOSTS].tolist()
+        setting = Setting(bench.system.seed, mechanism.clip_norm, bench.cohort, mechanism.replaces, hosts)
+        claims = mechanism.round_claims(bench.round) if mechanism.noise_multiplier else []
+        try:
+            diagnosis = Diagnosis.of(bench, setting, claims[0].curve() if len(claims) == 1 else None)
+        except IdleRoundError:
+            continue
+        findings += diagnosis.findings(refuted)
+        doubts += filter(None, [diagnosis.doubt])
+    return Assessment(findings, doubt=next(iter(doubts), None))
