@@ -137,7 +137,7 @@ class AppRound:
 
     def counted(self, casts: Sequence[Cast], rounds: int, horizon: Horizon, rng: Rng) -> Tensor:
         """Replays × rounds × coordinates. A replay that fails is never passed over."""
-        name = (rng.seed(), rng.seed())
+        name = tuple(rng.child("replays").integers(2**62, 2).tolist())
         played = self.run([(cast, (*name, place)) for place, cast in enumerate(casts)], rounds)
         if failure := next((one.failure for one in played if one.failure), None):
             raise AuditError(f"In a replay: {failure}")

@@ -131,14 +131,16 @@ class Stations:
         worker.line.send(Batch(jobs, in_place=True))
         played = worker.line.receive(f"a replay of round {first.round}")
         worker.unchecked += len(jobs)
-        checked = jobs[::-1][: max(_CHECKED - checks, worker.unchecked >= _RECHECKED_AFTER)]
-        if None in played or not all(map(_same, self._forked(station, first.round, checked), played[::-1])):
+        last = range(len(jobs))[::-1][: max(_CHECKED - checks, worker.unchecked >= _RECHECKED_AFTER)]
+        checked = sorted({*last, *[at for at, one in enumerate(played) if not one or one.failure][:1]})
+        forked = self._forked(station, first.round, [jobs[at] for at in checked])
+        if None in played or not all(_same(one, played[at]) for one, at in zip(forked, checked, strict=True)):
             station.checks[kind] = None
             worker.line.close()
             return []
         if station.checks.get(kind, 0) is not None:
             station.checks[kind] = checks + len(checked)
-        worker.unchecked *= not checked
+        worker.unchecked *= not last
         station.workers.append(worker)
         return list(played)
 

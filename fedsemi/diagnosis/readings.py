@@ -48,7 +48,9 @@ class Readings:
         null = Reading(best, rescaling(probes, best.canary, best.direction), gain)
         if not probes.setting.replaces and probes.paired:
             with suppress(RejectedError):
-                return cls(null, max(_without_reply(probes, null), key=lambda reading: reading.mu))
+                silent = replace(best.canary.absent, silent=True)
+                if probes.noise.absent or probes.step(silent, probes.streams[:1]).any():
+                    return cls(null, max(_without_reply(probes, null), key=lambda reading: reading.mu))
         return cls(null)
 
     def for_trials(self, allowed: float) -> Reading:

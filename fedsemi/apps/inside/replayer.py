@@ -166,15 +166,17 @@ class Replayer(Leaving):
         session, before = self.session, dict(vars(self.session))
         session.states = {partition: copied(state) for partition, state in session.states.items()}
         session.trained, self._in_place, self._seat, self._others = set(), True, None, 0
-        self._pause_at, self._progress = None, _Progress(job)
+        self._pause_at = None
+        progress = self._progress = _Progress(job)
         try:
-            self._begin(self._progress)
+            self._begin(progress)
             if rehearsal and self._held:
                 rehearsal(self._held.shared() | {id(session): session})
         except _Over as over:
             return over.args[0]  # type: ignore[no-any-return]
-        except Exception:
-            pass  # A fork will show it, if it is the app's.
+        except (Exception, SystemExit) as error:
+            # It may be the copying's. A fork will tell.
+            return progress.played(self._survey.layout.size, self.process.failure(error, f"round {session.round}").text)
         finally:
             vars(session).update(before)
         return None
