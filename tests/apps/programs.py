@@ -5,6 +5,7 @@ import pickle
 import random
 import secrets
 import threading
+from collections import Counter
 
 import numpy as np
 import torch
@@ -101,13 +102,21 @@ class Unseeded(Sound):
 
 
 class SystemEntropy(Sound):
+    def draw(self, server_round, size):
+        return np.random.default_rng(list(os.urandom(16))).normal(size=size)
+
+
+class Unreplayable(Sound):
+    """No seed reaches the device."""
+
     scale = 1.0
 
     def draw(self, server_round, size):
-        return self.scale * np.random.default_rng(list(os.urandom(16))).normal(size=size)
+        with open("/dev/urandom", "rb") as device:  # noqa: PTH123
+            return self.scale * np.random.default_rng(list(device.read(16))).normal(size=size)
 
 
-class LittleSystemEntropy(SystemEntropy):
+class LittleUnreplayable(Unreplayable):
     scale = 0.25
 
 
@@ -341,16 +350,114 @@ class Locked(Sound):
         self.lock = threading.Lock()
 
 
-class OwnLoop(Sound):
-    def start(self, grid, initial_arrays, num_rounds):
-        content = RecordDict({"arrays": initial_arrays})
-        grid.send_and_receive([Message(content, node, "train") for node in grid.get_node_ids()])
+class Everyone(Sound):
+    """Every client takes part in every round."""
+
+    def __init__(self):
+        super().__init__(fraction_train=1.0)
+
+
+class Budget(Everyone):
+    """Sound for two turns: a client's later updates are dropped once it has sent two long ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.spent = Counter()
+
+    def aggregate_train(self, server_round, replies):
+        kept = []
+        for reply in replies:
+            node, length = reply.metadata.src_node_id, np.linalg.norm(self.flat(reply.content["arrays"]) - self.model)
+            self.spent[node] += min(length / C, 1) ** 2
+            kept += [reply] * bool(self.spent[node] <= 2.001)
+        return super().aggregate_train(server_round, kept)
+
+
+class SampledBudget(Budget):
+    def __init__(self):
+        super().__init__()
+        self.fraction_train = 0.5
+
+
+class OneHiddenTurn(Sound):
+    """Sound for one turn: the clients are shuffled once, and each round takes the next."""
+
+    order = None
+
+    def configure_train(self, server_round, arrays, config, grid):
+        content = next(iter(super().configure_train(server_round, arrays, config, grid))).content
+        self.order = self.order or random.sample(list(grid.get_node_ids()), 10)
+        return [Message(content, self.order[server_round - 1], "train")]
+
+
+class SkipsRounds(Sound):
+    """Sound: every second round, by chance, releases nothing."""
+
+    def step(self, server_round, updates):
+        return super().step(server_round, updates) * (random.random() < 0.5)
+
+
+class Correlated(Sound):
+    """Each round takes back most of the noise of the round before."""
+
+    last = 0.0
+
+    def draw(self, server_round, size):
+        before, self.last = self.last, super().draw(server_round, size)
+        return self.last - 0.9 * before
+
+
+class FixedSeed(Sound):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(42)
+
+    def draw(self, server_round, size):
+        return self.generator.normal(size=size)
+
+
+class NeedsSomeUpdate(Sound):
+    """Sound, and fails where no client sends anything to speak of."""
+
+    def total(self, updates):
+        assert max(map(np.linalg.norm, updates)) > 1e-3
+        return super().total(updates)
+
+
+class ByCount(Sound):
+    def step(self, server_round, updates):
+        return super().step(server_round, updates) * N / len(updates)
+
+
+class SomeBareByChance(Sound):
+    def step(self, server_round, updates):
+        lot, total = np.random.random(len(self.model)), self.total(updates)
+        return np.where(lot < 0.5, total + C * self.draw(server_round, len(total)), total * (lot < 0.6)) / N
+
+
+class FreeQuantile(Sound):
+    """The count that steers the clip norm has next to no noise."""
+
+    count_noise, offset, scale = 0.05, 0.0, 1.0
+
+    def step(self, server_round, updates):
+        noise = self.scale * self.clip_norm * self.draw(server_round, len(self.model))
+        step = (self.total(updates) + noise) / N
+        short = sum((np.linalg.norm(update) <= self.clip_norm) - self.offset for update in updates)
+        self.clip_norm *= np.exp(-0.5 * (short + np.random.normal(0, self.count_noise)) / N + 0.25 - self.offset / 2)
+        return step
+
+
+class CentredCount(FreeQuantile):
+    """Sound if an absent client sends no reply (Andrew et al. 2021)."""
+
+    count_noise, offset, scale = 0.6, 0.5, (1 - 1.2**-2) ** -0.5
 
 
 def legacy():
-    from flwr.server.strategy import FedAvg
+    from flwr.server.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 
-    return FedAvg()
+    return DifferentialPrivacyServerSideFixedClipping(FedAvg(fraction_fit=0.1, min_fit_clients=N), 1.0, C, N)
 
 
 def waits():

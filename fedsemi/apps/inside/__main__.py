@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -75,12 +76,14 @@ def _child(process: Process, request: Any, installed: Any) -> NoReturn:
         process.leave(Failure(f"fedsemi failed in your code's process:\n{traceback.format_exc()}"))
 
 
-def _end_all() -> None:
+def _end_all(scratch: Path) -> NoReturn:
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()
-        psutil.wait_procs(children, timeout=0.05)
+        time.sleep(0.005)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
 
 
 def main() -> NoReturn:
@@ -90,16 +93,14 @@ def main() -> NoReturn:
         # So that a daemon which the app starts stays among this process's descendants.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
+    signal.signal(signal.SIGTERM, lambda number, frame: _end_all(scratch))
     try:
         _serve(line, scratch)
-    except (EOFError, ConnectionError, SystemExit):
+    except (EOFError, ConnectionError):
         pass
     except BaseException:
         traceback.print_exc()
-    _end_all()
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(0)
+    _end_all(scratch)
 
 
 main()
