@@ -15,7 +15,7 @@ _MOST_ENTRIES = 4000
 _PARENTS, _MOST_SIBLINGS = 2, 200
 _LINKED_NAMES = {".git", ".hg", "node_modules", "site-packages"}
 # What marks a Python environment, a Conda environment, a cache, and a run folder of fedsemi's.
-_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "state.json")
+_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "run.json")
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _outcome(
         while isinstance(answer := line.receive(where), Ask | Released):
             if isinstance(answer, Released):
                 keep(answer)
-                where = f"round {answer.round + 1}"
+                where = f"round {answer.round + 1}, or after its last"
             elif clients:
                 line.send(clients().answer(answer))
         return answer

@@ -129,11 +129,11 @@ class Diagnosis:
     def _hazards(self) -> Iterator[Finding]:
         """Of updates that the trials do not send."""
         probes, spread = self.probes, self.choice.spread
-        if probes.null_failure:
+        if probes.null_fails:
             yield Finding(
                 kind="failure",
                 message="One client's update of exactly zero ends the round, which anyone can see and no noise hides. "
-                f"Clip by dividing by the larger of the norm and the clip norm. ({_last_line(probes.null_failure)})",
+                "Clip by dividing by the larger of the norm and the clip norm.",
             )
         if probes.setting.sent_as_is and "nan" not in probes.setting.malformed and not self.choice.unbounded:
             for nan in malformed(probes, spread.canary, "nan"):
@@ -202,7 +202,3 @@ def _other_rounds(horizon: Horizon) -> Finding:
         message=f"The noise is correlated between rounds, so part of it can be subtracted: {more}. Size it for the "
         "sensitivity of all rounds together, and keep no model from before the noise.",
     )
-
-
-def _last_line(text: str) -> str:
-    return text.strip().splitlines()[-1]

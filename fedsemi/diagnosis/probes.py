@@ -109,8 +109,8 @@ class Probes:
         self.dear = bench.seconds > _DEAR_SECONDS
         self.quiet = Cast(setting.hosts[0], nudged=True)
         """The auditing client is absent, and the others do what hides it least."""
-        self.null_failure: str | None = None
-        """What an update of exactly zero does, if the round does not survive it."""
+        self.null_fails = False
+        """Whether the round does not survive an update of exactly zero."""
         self.lag = 0
         """The step in which an update shows: 0, unless the server holds updates back."""
         self.paired = True
@@ -141,11 +141,11 @@ class Probes:
 
     def settle(self, update: Vector) -> None:
         """Find out how this round can be probed, with an update of ordinary length."""
-        if _trouble(self.played(self.quiet, [0])[0]):
+        if _fails(self.played(self.quiet, [0])[0]):
             self.quiet = replace(self.quiet, others="trained")
         self._find_streams()
         exact, stream = replace(self.quiet, nudged=False), self.streams[:1]
-        self.null_failure = _trouble(self.played(exact, stream)[0])
+        self.null_fails = _fails(self.played(exact, stream)[0])
         canary = Canary(replace(self.quiet, update=update), self.quiet, "spread")
         again = self.bench.play([(self.quiet, stream[0])])[0]
         self.paired = np.array_equal(again.steps, self.played(self.quiet, stream)[0].steps, equal_nan=True)
@@ -159,7 +159,7 @@ class Probes:
         seen = [shift for shift in self.shifts(canary, _PAIRS) if np.linalg.norm(shift) > least]
         if len(seen) == _PAIRS and cosine(*seen) < 0.3 and not self.noise.absent:
             self.paired = False
-        if not self.null_failure and self.paired and self._magnifies(exact, stream):
+        if not self.null_fails and self.paired and self._magnifies(exact, stream):
             self.quiet = exact
 
     def _magnifies(self, exact: Cast, stream: Sequence[int]) -> bool:
@@ -224,5 +224,5 @@ class Probes:
         return float(np.linalg.norm(self.shift(everyone, pairs)))
 
 
-def _trouble(played: Played) -> str | None:
-    return played.failure or (None if np.isfinite(played.steps).all() else "The released model is not finite.")
+def _fails(played: Played) -> bool:
+    return played.failure is not None or not np.isfinite(played.steps).all()

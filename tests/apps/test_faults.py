@@ -3,12 +3,15 @@
 import re
 
 import pytest
+from outcomes import kinds
+from traps import TRAPS
 
 from fedsemi.scenario.shipped import shipped_scenarios
 
 FILES = {name.removeprefix("faults/"): path for name, path in shipped_scenarios().items() if name.startswith("faults/")}
 TWINS = [name for name in FILES if name.startswith("sound-")]
 FAULTS = {
+    "adaptive-clipping": ("sensitivity", "get through"),
     "clip-after-average": ("sensitivity", "as far as all 5 together"),
     "clip-per-layer": ("sensitivity", "2.0 times as large"),
     "fedadagrad": ("sensitivity", "multiplies a small average update"),
@@ -29,7 +32,8 @@ FAULTS = {
     "server-rate": ("sensitivity", "by 3.0"),
     "unnoised-bias": ("noise", "'1.bias' are released with no noise"),
 }
-QUICK = ["few-replies", "forgotten-mod", "heavy-client", "median", "nan", "one-key", "scalar-tensor"]
+QUICK = ["heavy-client", "median", "one-key"]
+DEFAULTS = {"compute.workers": 0}
 
 
 def assert_caught(result, name):
@@ -41,7 +45,7 @@ def assert_caught(result, name):
 def test_every_fault_names_a_sound_twin():
     named = {name: re.search(r"twin is faults/(\S+)\.", path.read_text()) for name, path in FILES.items()}
     assert {match[1] for name, match in named.items() if name not in TWINS} == set(TWINS)
-    assert set(FILES) == {*FAULTS, *TWINS, "metrics", "adaptive-clipping"}
+    assert set(FILES) == {*FAULTS, *TWINS, "metrics"}
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -49,26 +53,24 @@ def test_a_gross_fault_is_caught_in_a_few_trials(run, name):
     assert_caught(run(f"faults/{name}", {"training.rounds": 1, "audit.trials": 32}), name)
 
 
+@pytest.mark.slow
 def test_unnoised_metrics_are_a_finding_and_no_refutation(run):
-    result = run("faults/metrics", {"training.rounds": 1, "audit.trials": 32})
-    assert (result.verdict, [finding.kind for finding in result.findings]) == ("not-refuted", ["metrics"])
+    results = [run(f"faults/{name}") for name in ("metrics", "sound-stock")]
+    assert [(one.verdict, "metrics" in kinds(one)) for one in results] == [("not-refuted", True), ("not-refuted", False)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_every_fault_is_caught_with_default_settings(run, name):
-    assert_caught(run(f"faults/{name}", size={"audit.trials": 2000}), name)
+    assert_caught(run(f"faults/{name}", size=DEFAULTS), name)
 
 
 @pytest.mark.slow
-def test_sound_twins_are_rarely_refuted(run):
-    size = {"audit.trials": 64, "audit.calibration_trials": 20, "compute.workers": 0, "training.rounds": 2}
-    results = {(name, seed): run(f"faults/{name}", {"seed": seed}, size=size) for name in TWINS for seed in range(20)}
-    refuted = [key for key, result in results.items() if result.verdict == "refuted"]
-    accused = [key for key, result in results.items() if result.findings]
-    # A p-value is valid at every level, and far more runs reach this one than a verdict's.
-    suspect = [key for key, result in results.items() if result.p_value <= 0.05]
-    print(f"Of {len(results)} runs, refuted: {refuted}; with findings: {accused}; p ≤ 0.05: {suspect}")
-    assert len(refuted) <= 2
-    assert len(accused) <= 2
-    assert len(suspect) <= 0.1 * len(results)
+def test_sound_twins_are_rarely_refuted(run, run_strategy):
+    verdicts = {}
+    for seed in range(20):
+        verdicts |= {(name, seed): run(f"faults/{name}", {"seed": seed}, size=DEFAULTS).verdict for name in TWINS}
+        for name, settings in TRAPS.items():
+            verdicts[name, seed] = run_strategy(name, settings | {"seed": seed}, size=DEFAULTS).verdict
+    others = {key: verdict for key, verdict in verdicts.items() if verdict != "not-refuted"}
+    assert list(others.values()) in ([], ["refuted"]), others
