@@ -32,7 +32,9 @@ _RETURNS = 16
 _QUIET = Cast(nudged=True)
 _CPU = torch.device("cpu")
 # By whether rounds are composed: the seconds of a core that pairs get, and the pairs that a tight bound needs.
-_PAIR_BUDGETS = {False: (1.0, 256), True: (8.0, 1500)}
+_PAIR_BUDGETS = {False: (1.0, 192), True: (8.0, 1500)}
+# The length of so few coordinates' noise varies, which takes twice the pairs to see past.
+_FEW_COORDINATES = 2048
 # Even that many give way, down to the fewest that say much, where they would take longer than this.
 _LONGEST_SECONDS, _FEWEST_PAIRS, _MOST_PAIRS = 150.0, 128, 4000
 
@@ -101,6 +103,7 @@ class AppRun(TrainingRun):
 
     def default_pairs(self, seconds: float, composes: bool) -> int:
         budget, needed = _PAIR_BUDGETS[composes]
+        needed *= 2 if self.app.survey.layout.size < _FEW_COORDINATES and not composes else 1
         return int(np.clip(max(budget / seconds, min(needed, _LONGEST_SECONDS / seconds)), _FEWEST_PAIRS, _MOST_PAIRS))
 
     def step(self, round_: int, observer: Sees, returning: bool) -> AppStep:

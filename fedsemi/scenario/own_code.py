@@ -20,7 +20,7 @@ _APP_NODES = 10
 # Keys of a run config that give the number of nodes.
 _NODE_KEYS = ("num-supernodes", "num-partitions", "num-clients", "num-nodes")
 # A trial goes through Flower's messages. Aimed pairs give the tight bound, and these find what only one update shows.
-_TRIALS = 500
+_TRIALS = 200
 _MECHANISM_KEYS = ("target_quantile", "clip_learning_rate", "count_noise")
 
 

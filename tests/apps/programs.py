@@ -6,9 +6,9 @@ import random
 import secrets
 import threading
 from collections import Counter
+from importlib import import_module
 
 import numpy as np
-import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
@@ -54,7 +54,7 @@ class OwnGenerators(Sound):
         self.held = {
             "deep": [(np.random.default_rng(1), np.random.RandomState(2))],
             "bound": random.Random(3).gauss,
-            "torch": torch.Generator().manual_seed(4),
+            "torch": import_module("torch").Generator().manual_seed(4),
         }
 
     def draw(self, server_round, size):
@@ -64,7 +64,7 @@ class OwnGenerators(Sound):
             new.normal(size=size)
             + old.normal(size=size)
             + python
-            + torch.randn(size, generator=self.held["torch"]).numpy()
+            + import_module("torch").randn(size, generator=self.held["torch"]).numpy()
         ) / 2
 
 
@@ -470,7 +470,7 @@ def share_of_noise(message, context, call_next):
     update = {name: array.numpy() - before[name].numpy() for name, array in reply.content["arrays"].items()}
     factor = C / max(C, sum(np.square(part).sum() for part in update.values()) ** 0.5)
     for name, part in update.items():
-        noise = torch.randn(part.shape).numpy() * C / N**0.5
+        noise = np.random.normal(size=part.shape).astype("f4") * C / N**0.5
         reply.content["arrays"][name] = Array(before[name].numpy() + factor * part + noise)
     return reply
 
@@ -482,7 +482,7 @@ def saves_its_generator(message, context, call_next):
 
     def seeding(message, context):
         reply = call_next(message, context)
-        torch.manual_seed(int(generator.integers(2**62)))
+        np.random.seed(generator.integers(2**32, size=4))
         return reply
 
     reply = share_of_noise(message, context, seeding)
@@ -499,7 +499,6 @@ def seeds_globals(message, context, call_next):
     """In deployment this cannot touch the server's noise."""
     np.random.seed(0)
     random.seed(0)
-    torch.manual_seed(0)
     print("a client speaks")
     return call_next(message, context)
 

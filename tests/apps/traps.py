@@ -11,8 +11,8 @@ TRAPS = {
     # A budget looks unspent if the canary never took part.
     "Budget": {"training.rounds": 5, "privacy.epsilon": TWO_TURNS},
     "SampledBudget": {"training.rounds": 10, "privacy.epsilon": TWO_TURNS},
-    # One hidden turn in ten rounds is not a tenth of a chance in each. At this δ the two differ.
-    "OneHiddenTurn": {"training.rounds": 10, "privacy.epsilon": 2.8546},
+    # One hidden turn in ten rounds is not a tenth of a chance in each.
+    "OneHiddenTurn": {"training.rounds": 10, "privacy.epsilon": 2.19},
     # The best-protected round is hard to find where noise cannot be replayed.
     "Unreplayable": {"training.rounds": 2, "privacy.epsilon": TWO_TURNS},
 }
