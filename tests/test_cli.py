@@ -59,7 +59,7 @@ def test_a_run_leaves_its_folder_and_strict_json(invoke, tmp_path):
     shown = invoke("run", "small.toml", "--out", "moved").stdout
     assert (
         "Not refuted." in shown
-        and f"{printed['epsilon_lower']:.2f}" in shown
+        and f"between {int(100 * printed['epsilon_lower']) / 100:.2f}" in shown
         and "does not prove" in " ".join(shown.split())
     )
 
@@ -122,7 +122,7 @@ def test_bound(invoke, tmp_path):
     assert (
         json.loads(invoke("bound", "scores.csv", "--delta", "1e-5", "--json").stdout)["epsilon_lower"] == expected > 2
     )
-    assert f"ε ≥ {expected:.2f}" in invoke("bound", "scores.csv", "--delta", "1e-5").stdout
+    assert f"ε ≥ {int(100 * expected) / 100:.2f}" in invoke("bound", "scores.csv", "--delta", "1e-5").stdout
     assert invoke("bound", "scores.csv", "--delta", "2").exit_code == 2
 
 
