@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from common import BATCH, CLIENTS, CLIP, COHORT, RATE, ROWS, reference_federation
 
-import fedsemi.flower  # noqa: F401  Turns Flower's telemetry off before Flower is imported.
+import fedsemi.apps.inside  # noqa: F401  Turns Flower's telemetry off before Flower is imported.
 from fedsemi.runner.ray_start import ray_session
 
 

@@ -1,60 +1,50 @@
-"""A replay through Flower's stock DP strategy, beside a round of Flower's simulation runtime on the same job."""
+"""Replays through Flower's stock DP strategy, beside rounds of Flower's simulation runtime, both on all cores."""
 
+import os
 import time
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from common import CLIENTS, CLIP, COHORT, CPU, parts_of, prepared, print_table, reference_parts
+from common import CPU, parts_of, prepared, print_table
 from flower_runtime import seconds_per_round
 
+from fedsemi.apps.stations import Stations
 from fedsemi.core.rng import Rng
-from fedsemi.core.threads import work_on_one_thread
+from fedsemi.core.threads import in_threads, work_on_one_thread
+from fedsemi.runner.app_start import app_processes
+from fedsemi.scenario.load import read_draft
 
-TRIALS, REPEATS, ROUND = 100, 7, 2
+REPLAYS, REPEATS, ROUND = 64, 3, 2
+SETTINGS = {
+    "base": str(Path(__file__).parent),
+    "flower.strategy": "stock_strategy:make",
+    "training.rounds": ROUND + 2,
+    "audit.rounds": [ROUND],
+}
 
 
-def stock_strategy():
-    from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
-
-    inner = FedAvg(COHORT / CLIENTS, 0.0, min_train_nodes=COHORT, min_available_nodes=CLIENTS)
-    return DifferentialPrivacyServerSideFixedClipping(inner, 1.0, CLIP, COHORT)
-
-
-def replay_seconds() -> tuple[float, float]:
-    """The wall time of a trial in the best of several batches, and the part of it spent in the strategy."""
-    work_on_one_thread()
-    settings = {"training.rounds": ROUND + 2, "audit.rounds": [ROUND], "audit.attacks": ["semi"]}
-    own = parts_of(settings | {"base": str(Path(__file__).parent), "flower.strategy": "own_code:stock_strategy"})
-    inside = 0.0
-
-    def timed(method):
-        def call(*arguments):
-            nonlocal inside
-            began = time.perf_counter()
-            outcome = method(*arguments)
-            inside += time.perf_counter() - began
-            return outcome
-
-        return call
-
-    own = replace(own, subject=replace(own.subject, inputs=reference_parts().subject.inputs))
-    with prepared(own, ROUND) as (worlds, _), ExitStack() as patches:
-        experiment, kind, times = worlds.trials, type(stock_strategy()), []
-        for name in ("configure_train", "aggregate_train"):
-            patches.enter_context(patch.object(kind, name, timed(getattr(kind, name))))
-        for repeat in range(REPEATS):
-            inside, began = 0.0, time.perf_counter()
-            for batch in range(TRIALS // experiment.batch_size("cpu")):
-                experiment.run(batch % 2 == 0, experiment.batch_size("cpu"), Rng(CPU, repeat, batch))
-            times.append(((time.perf_counter() - began) / TRIALS, inside / TRIALS))
+def seconds_per_replay(trials) -> float:
+    """The best of several batches."""
+    cores, times = os.cpu_count() or 1, []
+    for _ in range(REPEATS):
+        began = time.perf_counter()
+        list(in_threads(lambda core: trials.run(True, REPLAYS, Rng(CPU, core)), range(cores), cores))
+        times.append((time.perf_counter() - began) / (cores * REPLAYS))
     return min(times)
 
 
 if __name__ == "__main__":
-    (replay, strategy), runtime = replay_seconds(), seconds_per_round()
+    work_on_one_thread()
+    scenario = read_draft("fashion-dp-fedavg").overridden(SETTINGS).validated()
+    with app_processes(scenario), prepared(parts_of(SETTINGS), ROUND) as (worlds, _):
+        in_place = seconds_per_replay(worlds.trials)
+        with patch.object(Stations, "_rehearsed", lambda *arguments: []):
+            forked = seconds_per_replay(worlds.trials)
+    runtime = seconds_per_round()
     print_table(
-        ["Flower's runtime, ms a round", "Replay, ms", "Times faster", "fedsemi's share"],
-        [[1000 * runtime, 1000 * replay, runtime / replay, f"{1 - strategy / replay:.0%}"]],
+        ["Round", "ms", "Times faster"],
+        [
+            [name, 1000 * seconds, runtime / seconds]
+            for name, seconds in {"Flower's runtime": runtime, "Forked replay": forked, "In place": in_place}.items()
+        ],
     )

@@ -43,7 +43,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     epilog="Exit status: 0 finished, 1 failed, 2 bad input, 3 claim refuted, 4 inconclusive, 130 interrupted.",
 )
-ScenarioArgument = Annotated[str, typer.Argument(help="A scenario file, the name of a shipped one, or a Flower app's folder.")]
+ScenarioArgument = Annotated[
+    str, typer.Argument(help="A scenario file, the name of a shipped one, or a Flower app's folder.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, like audit.trials=1000."),

@@ -56,4 +56,6 @@ def changed_since(run: Path, app: Path) -> list[str]:
     except (OSError, ValueError):
         has_trials = (run / "result.json").exists() or any(run.glob("trials/*/*.npz"))
         return [f"the record of it, {_RECORD},"] * has_trials
-    return [name for name, before in reads.items() if digest_of(name if name[0] == VARIABLE else str(app / name)) != before]
+    return [
+        name for name, before in reads.items() if digest_of(name if name[0] == VARIABLE else str(app / name)) != before
+    ]

@@ -27,6 +27,7 @@ _FORK_S, _TORCH_FORK_S, _START_S = 0.01, 0.04, 0.02
 _TRAINING_S, _STEP_S = 3e-3, 5e-4
 # More messages than this for each client that trains mean secure aggregation.
 _PLAIN_MESSAGES = 1.5
+_MOST_DRAWS = 8
 _LARGEST_BATCH, _BATCH_VALUES = 128, 2**22
 # An actor keeps the processes of the latest app that it was sent.
 _IN_ACTOR: dict[str, Stations] = {}
@@ -139,6 +140,12 @@ class AppRound:
         """Replays × rounds × coordinates. A replay that fails is never passed over."""
         name = tuple(rng.child("replays").integers(2**62, 2).tolist())
         played = self.run([(cast, (*name, place)) for place, cast in enumerate(casts)], rounds)
+        # An empty cohort has no seat. It is drawn before the canary is sent, so drawing again favours neither world.
+        for again in range(_MOST_DRAWS * self.app.survey.looped):
+            if empty := [place for place, one in enumerate(played) if not one.seated and not one.failure]:
+                redrawn = self.run([(casts[place], (*name, place, again)) for place in empty], rounds)
+                for place, one in zip(empty, redrawn, strict=True):
+                    played[place] = one
         if failure := next((one.failure for one in played if one.failure), None):
             raise AuditError(f"In a replay: {failure}")
         steps = np.stack([one.steps for one in played])

@@ -132,10 +132,14 @@ class AppRun(TrainingRun):
     def _remembers_turns(self, round_: int) -> bool:
         """Under a budget for each client, late seats differ by what their nodes have spent."""
         usual = self._usual
-        probes = Probes(replace(_bench_of(usual), round=round_, reach=1, returning=self._returning), usual.probes.setting)
+        probes = Probes(
+            replace(_bench_of(usual), round=round_, reach=1, returning=self._returning), usual.probes.setting
+        )
         streams, canary = range(_RETURNS), usual.choice.spread.canary
         present, absent = (probes.played(cast, streams) for cast in (canary.present, canary.absent))
-        shifts = [np.linalg.norm(one.steps - other.steps) for one, other in zip(present, absent, strict=True) if one.seated]
+        shifts = [
+            np.linalg.norm(one.steps - other.steps) for one, other in zip(present, absent, strict=True) if one.seated
+        ]
         return bool(min(shifts, default=0) < 0.1 * max(shifts, default=0))
 
     @cached_property

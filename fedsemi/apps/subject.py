@@ -93,7 +93,9 @@ class AppSubject:
         installed = Install(federation, replace(survey, reads={}))
         hosts = sorted(survey.weights, key=lambda one: (-survey.weights[one], -np.linalg.norm(survey.updates[one])))
         attack = replace(self.attack, setting=replace(self.attack.setting, hosts=hosts, updates=survey.updates))
-        return AppRun(App(self.code, installed, seed, Stations(self.root, installed)), self.description, attack, qualities)
+        return AppRun(
+            App(self.code, installed, seed, Stations(self.root, installed)), self.description, attack, qualities
+        )
 
 
 def _outcome(

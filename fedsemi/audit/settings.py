@@ -66,7 +66,8 @@ class Audit(Table):
     most that the claim allows."""
     trials: Trials = 100_000
     """Counted trials for each side and insertion round. By default 100,000; 10,000 beside `aimed` under
-    `add-remove`; and 2,000 where each trial trains or goes through Flower messages."""
+    `add-remove`; 2,000 where each trial trains; and for your own Flower code beside `aimed` 200, or 64 where a
+    replay is dear."""
     calibration_trials: Annotated[Whole, Field(ge=0, le=MAX_TRIALS)] = 0
     """Further trials a side, on which thresholds and scores are fitted. By default none where nothing is
     fitted, else a quarter of `trials`, from 100 to 10,000."""

@@ -264,14 +264,11 @@ def imports_in(source: bytes, package: str) -> Iterator[str]:
             yield from (".".join(filter(None, (anchor, node.module, alias.name))) for alias in node.names)
 
 
-def is_users(part: object) -> bool:
-    return not _kind(part).__module__.startswith("fedsemi.")
-
-
 def users_code_in(part: object) -> AbstractContextManager[None]:
     """`users_code` for a plug-in. A built-in part's failure is ours, and keeps its traceback."""
-    return users_code(f"the plug-in {_kind(part).__name__}") if is_users(part) else nullcontext()
+    kind = part if isinstance(part, type) else type(part)
+    return users_code(f"the plug-in {kind.__name__}") if is_plugin(kind) else nullcontext()
 
 
-def _kind(part: object) -> type:
-    return part if isinstance(part, type) else type(part)
+def is_plugin(kind: type) -> bool:
+    return not kind.__module__.startswith("fedsemi.")

@@ -7,10 +7,10 @@ from itertools import combinations, islice
 
 import numpy as np
 
+from fedsemi.core.seeds import numpy_rng
 from fedsemi.diagnosis.bench import Vector
 from fedsemi.diagnosis.noise import unit
 from fedsemi.diagnosis.probes import Canary, IdleRoundError, Measured, Probes, RejectedError
-from fedsemi.core.seeds import numpy_rng
 
 # In units of the larger of the claimed clip norm and the longest honest update. Some servers drop long updates.
 _SCALES = (8.0, 1e3, 0.9, 0.25)

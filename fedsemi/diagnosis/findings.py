@@ -46,9 +46,9 @@ class Diagnosis:
             allowed = allowed_signal(claim, rate, probes.noise.heavy_tailed(best.direction))
             readings = Readings.of(probes, best, horizon.gain)
             trial = readings.for_trials(allowed)
-            if isinstance(claim, Gaussian) and readings.null.mu <= 1.1 * allowed:
-                if (spike := for_odd_noise(probes, choice)) is not best:
-                    trial = replace(trial, measured=spike)
+            passes = isinstance(claim, Gaussian) and readings.null.mu <= 1.1 * allowed
+            if passes and (spike := for_odd_noise(probes, choice)) is not best:
+                trial = replace(trial, measured=spike)
         return cls(probes, choice, horizon, readings, allowed, trial)
 
     @property
@@ -139,7 +139,9 @@ class Diagnosis:
             for nan in malformed(probes, spread.canary, "nan"):
                 shift = probes.shifts(nan.canary, 1)[0]
                 passed = np.linalg.norm(shift[np.isfinite(shift)])
-                if np.isinf(nan.mu) and passed > 2 * spread.size + 2 * probes.noise.typical * len(shift) ** 0.5 * (not probes.paired):
+                if np.isinf(nan.mu) and passed > 2 * spread.size + 2 * probes.noise.typical * len(shift) ** 0.5 * (
+                    not probes.paired
+                ):
                     yield Finding(
                         kind="sensitivity",
                         message="A NaN in an update, as diverged training gives, lets the rest of it escape clipping. "

@@ -77,7 +77,11 @@ def _horizon(probes: Probes, best: Measured, alone: Horizon) -> Horizon:
     weights /= np.abs(weights).max()
     correlations = np.delete(covariance[1] / np.sqrt(covariance.diagonal() * covariance[1, 1]), 1)
     return Horizon(
-        (0.0,) * first + tuple(weights[1:].tolist()), float(weights[0]), gain, carried, float(np.abs(correlations).max())
+        (0.0,) * first + tuple(weights[1:].tolist()),
+        float(weights[0]),
+        gain,
+        carried,
+        float(np.abs(correlations).max()),
     )
 
 

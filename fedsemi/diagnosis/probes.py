@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsemi.core.errors import AuditError
 from fedsemi.diagnosis.bench import Bench, Cast, Played, Vector
 from fedsemi.diagnosis.noise import Noise, cosine, unit
-from fedsemi.core.errors import AuditError
 
 # A large model shows as much of its noise in fewer replays.
 _NOISE_VALUES, _LEAST_NOISE_REPLAYS, _MOST_NOISE_REPLAYS = 2**16, 8, 32
@@ -151,7 +151,9 @@ class Probes:
         self.paired = np.array_equal(again.steps, self.played(self.quiet, stream)[0].steps, equal_nan=True)
         least = self.rounding * self.layout.size**0.5
         if self.paired and np.linalg.norm(self.shifts(canary, 1)) <= least and self.bench.reach > 1:
-            later = self.steps(canary.present, stream, self.bench.reach) - self.steps(self.quiet, stream, self.bench.reach)
+            later = self.steps(canary.present, stream, self.bench.reach) - self.steps(
+                self.quiet, stream, self.bench.reach
+            )
             sizes = np.linalg.norm(later[0], axis=1)
             self.lag = int(np.argmax(sizes >= sizes.max() / 2)) * bool(sizes.max() > 100 * sizes[0])
         # Code may draw more or less according to its input, which also keeps the noise from cancelling. A coarsely

@@ -186,6 +186,10 @@ def _not_refuted(lead: Lead) -> Iterator[str]:
     yield f"This does not prove the system private: a stronger attack may exist. {_error_rates(lead.result)}"
 
 
+def _inconclusive(lead: Lead) -> Iterator[str]:
+    yield from (lead.result.doubt or "", lead.standings[0].sentence, _error_rates(lead.result))
+
+
 def _no_claim(lead: Lead) -> Iterator[str]:
     yield from (lead.standings[0].sentence, _error_rates(lead.result))
 
@@ -194,5 +198,6 @@ def _no_claim(lead: Lead) -> Iterator[str]:
 _OPENINGS: dict[str, Callable[[Lead], Iterator[str]]] = {
     "refuted": _refuted,
     "not-refuted": _not_refuted,
+    "inconclusive": _inconclusive,
     "no-claim": _no_claim,
 }

@@ -21,7 +21,7 @@ from fedsemi.results.result import Plan, Result, Row, SweepPlan, SweepResult, Tr
 if TYPE_CHECKING:
     from fedsemi.stats.bound import Bound
 
-_COLOURS = {"refuted": "bold red", "not-refuted": "bold"}
+_COLOURS = {"refuted": "bold red", "inconclusive": "bold yellow", "not-refuted": "bold"}
 _UNLIMITED_WIDTH = 1000
 # Of a sweep's table, with what each needs said.
 _CELL_HEADINGS = {

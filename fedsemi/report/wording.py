@@ -34,7 +34,7 @@ OBSERVERS = {
     "messages": "each client's own message",
     "steps": "every step of each client's training",
 }
-_TITLES = {"refuted": "Refuted", "not-refuted": "Not refuted", "no-claim": "No claim"}
+_TITLES = {"refuted": "Refuted", "not-refuted": "Not refuted", "inconclusive": "Inconclusive", "no-claim": "No claim"}
 _CANARIES = {
     "update": "an oversized update, made of no data, in a direction in which honest clients hardly move",
     "natural": "a {unit} like any other, drawn from rows that the training does not use",
@@ -107,6 +107,8 @@ def sweep_sentence(sweep: SweepResult) -> str:
         return f"At least one cell leaks more than it claims ({corrected}).{failed}"
     alone = sum(bool(cell.result and cell.result.verdict == "refuted") for cell in sweep.cells)
     doubt = f" Taken alone, {alone} would be refuted." if alone else ""
+    if unsure := sum(bool(cell.result and cell.result.verdict == "inconclusive") for cell in sweep.cells):
+        doubt += f" In {unsure} of them the audit could have missed a violation."
     return f"No claim is refuted, allowing for {count} cells.{doubt} This does not prove them true.{failed}"
 
 

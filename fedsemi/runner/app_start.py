@@ -1,4 +1,4 @@
-"""From a scenario to the root process of its Flower code. It imports no torch, so that the two can start side by side."""
+"""From a scenario to the root process of its Flower code. It needs no torch, so both load side by side."""
 
 import sys
 from collections.abc import Iterator
@@ -51,7 +51,9 @@ def _code_of(scenario: Scenario) -> Code:
     if flower.strategy is None:
         app = read_app(scenario)
         return Code(Contents.of(app.folder), "flower.app", app.server, app.client, confined=confined)
-    in_script = [spec for spec in (flower.strategy, flower.client, *flower.mods) if (spec or "").startswith("__main__:")]
+    in_script = [
+        spec for spec in (flower.strategy, flower.client, *flower.mods) if (spec or "").startswith("__main__:")
+    ]
     pickled = {spec: _pickled(spec) for spec in in_script if spec}
     contents = Contents.of(scenario.base_folder)
     return Code(contents, "flower.strategy", flower.strategy, flower.client, tuple(flower.mods), pickled, confined)

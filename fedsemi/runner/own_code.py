@@ -49,7 +49,9 @@ def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) 
     early = clients and cache(partial(clients, torch.device("cpu")))
     found, nodes = inspected(root, federation, scenario.seed, may_grow, early)
     stated = _states_claim(scenario)
-    resolved = resolved_for(_as_read(scenario, found, nodes), origin, nodes if inputs and inputs.raw_split.natural else None)
+    resolved = resolved_for(
+        _as_read(scenario, found, nodes), origin, nodes if inputs and inputs.raw_split.natural else None
+    )
     if resolved.training.rounds != found.rounds:
         rounds = resolved.training.rounds
 
@@ -105,7 +107,9 @@ def _as_read(scenario: Scenario, found: Inspection, nodes: int) -> Scenario:
     audit = scenario.audit
     if found.dear and "aimed" in resolve(scenario).audit.attacks and not scenario.replaces:
         audit = audit.with_defaults(trials=_DEAR_TRIALS)
-        audit = audit.with_defaults(calibration_trials=_DEAR_CALIBRATION) if not scenario.audit.states("trials") else audit
+        audit = (
+            audit.with_defaults(calibration_trials=_DEAR_CALIBRATION) if not scenario.audit.states("trials") else audit
+        )
     return scenario.model_copy(update={"privacy": privacy, "training": training, "data": data, "audit": audit})
 
 

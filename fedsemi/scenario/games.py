@@ -12,6 +12,8 @@ from fedsemi.scenario.schema import Scenario
 _TRIALS, _TRAINED_TRIALS = 100_000, 2_000
 # Aimed pairs then give the bound, and these are enough for the canary's own ROC.
 _TRIALS_BESIDE_PAIRS = 10_000
+# Beside pairs, trials on a user's code are for the gross faults that only one update shows.
+_APP_TRIALS = 200
 # Past the first rounds, whose updates are unlike the rest.
 _USUAL_ROUND = 10
 
@@ -73,7 +75,9 @@ class Replay(Game):
         attacks = audit.attacks if audit.states("attacks") or not worst_case else ["semi", "aimed"]
         # Under `replace`, pairs reach half the sensitivity, and independent trials are the tighter.
         if "aimed" in attacks and not scenario.replaces:
-            defaults["trials"] = min(defaults["trials"], _TRIALS_BESIDE_PAIRS)
+            defaults["trials"] = min(
+                defaults["trials"], _APP_TRIALS if scenario.flower.in_use else _TRIALS_BESIDE_PAIRS
+            )
         return defaults | {"attacks": attacks}
 
     def problems(self, scenario: Scenario) -> Iterator[Problem]:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 _APP_NODES = 10
 # Keys of a run config that give the number of nodes.
 _NODE_KEYS = ("num-supernodes", "num-partitions", "num-clients", "num-nodes")
-# A trial goes through Flower's messages. Aimed pairs give the tight bound, and these find what only one update shows.
-_TRIALS = 200
 _MECHANISM_KEYS = ("target_quantile", "clip_learning_rate", "count_noise")
 
 
@@ -91,7 +89,7 @@ def read_app(scenario: Scenario) -> App:
 def own_code_defaults(scenario: Scenario) -> Scenario:
     """Defaults that differ under `[flower]`. They are applied before all others."""
     flower = scenario.flower
-    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds="auto", trials=_TRIALS)}
+    tables: dict[str, Table] = {"audit": scenario.audit.with_defaults(rounds="auto")}
     if flower.brings_clients:
         with suppress(InputError):  # The checks report it.
             nodes = read_app(scenario).nodes if flower.app else None

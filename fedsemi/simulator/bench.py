@@ -67,7 +67,9 @@ class MechanismBench:
             if self.message:
                 streams = Streams(rng)
                 groups = send(start, None, streams)
-                models = [system.mechanism.contribute(groups, system.model.size, start.mechanism, [streams.honest]).vector]
+                models = [
+                    system.mechanism.contribute(groups, system.model.size, start.mechanism, [streams.honest]).vector
+                ]
             else:
                 models = [state.parameters for state in system.play(start, start.round + rounds, 1, send, rng)]
         except AuditError as error:

@@ -11,7 +11,7 @@ from fedsemi.core.sampling import Cohort
 from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Assessment, Participation, Rate, Step
 from fedsemi.core.updates import Updates
-from fedsemi.core.usercode import is_users
+from fedsemi.core.usercode import is_plugin
 from fedsemi.simulator.batches import record_rates
 from fedsemi.simulator.bench import MechanismBench, assess
 from fedsemi.simulator.claims import run_claim
@@ -62,7 +62,7 @@ class ObservedRun(SimulatorRun):
 
     def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
         system = self.federation.system
-        if not is_users(system.mechanism):
+        if not is_plugin(system.mechanism):
             return None
         message, probed = system.mechanism.observers[0] == "messages", system.mechanism.unit == "client"
         starts = [self.state_after(round_ - 1) for round_ in rounds or [1]] if probed else []

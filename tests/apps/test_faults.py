@@ -56,7 +56,10 @@ def test_a_gross_fault_is_caught_in_a_few_trials(run, name):
 @pytest.mark.slow
 def test_unnoised_metrics_are_a_finding_and_no_refutation(run):
     results = [run(f"faults/{name}") for name in ("metrics", "sound-stock")]
-    assert [(one.verdict, "metrics" in kinds(one)) for one in results] == [("not-refuted", True), ("not-refuted", False)]
+    assert [(one.verdict, "metrics" in kinds(one)) for one in results] == [
+        ("not-refuted", True),
+        ("not-refuted", False),
+    ]
 
 
 @pytest.mark.slow

@@ -69,12 +69,12 @@ def test_an_app_runs_on_as_many_nodes_as_it_asks_for(app):
     stated = app("numpy_only", ("pyproject.toml", "[tool.flwr.app.config]", federation))
     waiting = app("secagg", ("secagg.py", "fraction_fit=0.5", "fraction_fit=0.25, min_available_clients=20"))
     assert [fedsemi.check(folder).facts["clients"] for folder in (stated, waiting)] == [7, 20]
-    with pytest.raises(InputError, match="waits for more nodes than the 12 that there are. It wants 20"):
+    with pytest.raises(InputError, match=r"waits for more nodes than the 12 that there are\. It wants 20"):
         fedsemi.check(waiting, overrides={"data.clients": 12})
 
 
 def test_without_a_claim_the_key_to_set_is_named(app):
-    with pytest.raises(InputError, match="--set privacy.epsilon="):
+    with pytest.raises(InputError, match=r"--set privacy\.epsilon="):
         fedsemi.check(app("own_loop"))
 
 

@@ -59,7 +59,9 @@ def test_a_killed_audit_leaves_no_process_and_is_finished_by_repeating_it(run, a
     folder, out = app("own_loop"), tmp_path / "killed"
     settings = {"privacy.noise_multiplier": 1, "audit.attacks": ["aimed"], "audit.pairs": 200}
     words = [sys.executable, "-m", "fedsemi", "run", folder, "--out", out]
-    words += [f"--set={key}={value}" for key, value in (settings | {"compute.workers": 2 * (victim == "actor")}).items()]
+    words += [
+        f"--set={key}={value}" for key, value in (settings | {"compute.workers": 2 * (victim == "actor")}).items()
+    ]
     with subprocess.Popen(words) as process:
         while not any(out.glob("trials/*/*.npz")):
             assert process.poll() is None

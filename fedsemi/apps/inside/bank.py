@@ -70,7 +70,9 @@ class Bank:
             entry = replace(entry, received=last.received, state=last.state)
         elif entry.reply.has_content():
             records = [*entry.reply.content.array_records.values(), entry.received]
-            self._bytes += state + sum(record.count_bytes() for record in records if not last or record is not last.received)
+            self._bytes += state + sum(
+                record.count_bytes() for record in records if not last or record is not last.received
+            )
             self._last[kind] = entry
         self._count += 1
         self.entries.setdefault(kind, {}).setdefault(partition, {})[round_] = entry

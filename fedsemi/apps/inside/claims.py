@@ -52,7 +52,10 @@ def implied_nodes(strategy: Any, nodes: int) -> int | None:
     """The nodes from which the strategy draws the cohort that its wrapper expects, if so many do not give it."""
     settings = {key: value for one in _wrapped(strategy) for key, value in vars(one).items()}
     fraction = settings.get("fraction_train", settings.get("fraction_fit"))
-    least, cohort = settings.get("min_train_nodes", settings.get("min_fit_clients")), settings.get("num_sampled_clients")
+    least, cohort = (
+        settings.get("min_train_nodes", settings.get("min_fit_clients")),
+        settings.get("num_sampled_clients"),
+    )
     if not (cohort and least is not None and fraction and fraction >= _LEAST_FRACTION):
         return None
     return None if max(int(nodes * fraction), least) == cohort else math.ceil(cohort / fraction - 1e-9)

@@ -56,7 +56,9 @@ class Client:
         return self.sending(update, True) if self.way.live else self._replaced(self.partition, update, True)
 
     def auditing(self, cast: Cast) -> Message:
-        reply = self.sending(cast.update, cast.nudged, cast.host) if cast.trainer is None else self.trained(cast.trainer)
+        reply = (
+            self.sending(cast.update, cast.nudged, cast.host) if cast.trainer is None else self.trained(cast.trainer)
+        )
         if reply.has_error():
             return reply
         if cast.swapped:
@@ -95,7 +97,9 @@ class Client:
                 origin = {name: np.zeros_like(values) for name, values in origin.items()}
             if update is not None:
                 origin = moved(layout, origin, update)
-            write(record_in(reply.content, layout.shapes), nudged(layout, origin) if update is None and nudge else origin)
+            write(
+                record_in(reply.content, layout.shapes), nudged(layout, origin) if update is None and nudge else origin
+            )
         return reply
 
     def _received(self) -> Model:

@@ -146,7 +146,9 @@ class Examination(Leaving):
         total: Model = {}
         for _ in range(_AVERAGED_RUNS):
             update = self.entry(call, host).update(self._sends_weights)
-            total = {name: total.get(name, 0) + values.astype(float) / _AVERAGED_RUNS for name, values in update.items()}
+            total = {
+                name: total.get(name, 0) + values.astype(float) / _AVERAGED_RUNS for name, values in update.items()
+            }
         left = variance / _AVERAGED_RUNS
         return math.sqrt(max(norm(total) ** 2 - left * (size + 4 * math.sqrt(4 * size)), 1e-24))
 

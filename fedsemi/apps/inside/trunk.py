@@ -134,7 +134,9 @@ class Trainer(Leaving):
         kind, own = self._calls[0].message.metadata.message_type, self.process.code.client is None
         examination = Examination(self.process, session, self._calls)
         # The heaviest client may be one that was never drawn.
-        unseen = (one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in bank.entries[kind])
+        unseen = (
+            one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in bank.entries[kind]
+        )
         for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4)]:
             bank.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
         latest = {one: rounds[max(rounds)] for one, rounds in sorted(bank.entries[kind].items())[:_MOST_PARTITIONS]}
@@ -194,7 +196,9 @@ def _layout(model: Model, entries: list[Entry], sends_weights: bool) -> Layout:
             moved |= {name for name, update in entry.update(sends_weights).items() if update.any()}
     shapes = {name: values.shape for name, values in floats.items() if name in moved} or shapes_of(floats)
     sizes = np.array([math.prod(shape) for shape in shapes.values()])
-    most = next(most for most in 2 ** np.arange(15, -1, -1) if sizes.clip(max=most).sum() <= _MOST_COORDINATES or most < 2)
+    most = next(
+        most for most in 2 ** np.arange(15, -1, -1) if sizes.clip(max=most).sum() <= _MOST_COORDINATES or most < 2
+    )
     picked = {}
     for name, size in zip(shapes, sizes.tolist(), strict=True):
         if size > most and sizes.sum() > _MOST_COORDINATES:
