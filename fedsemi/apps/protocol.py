@@ -5,6 +5,7 @@ A start that is paused before a round is a station, and forks one process for ea
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -155,6 +156,9 @@ class Survey:
     reads_back: bool
     """Whether it reads a file that it wrote in an earlier round, which a fork does not hold."""
     reads: dict[str, str]
+    downloads: dict[Path, Path]
+    seconds: float
+    """Of the processor, for the whole run. They only limit a replay that never ends."""
 
 
 @dataclass(frozen=True)

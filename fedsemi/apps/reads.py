@@ -10,7 +10,7 @@ from fedsemi.core.files import write_atomically
 
 VARIABLE = "$"
 _RECORD = "trials/reads.json"
-_LARGEST_HASHED = 2**26
+_LARGEST_HASHED = 2**22
 
 
 def is_installed(path: str) -> bool:

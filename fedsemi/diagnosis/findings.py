@@ -67,8 +67,8 @@ class Diagnosis:
         if self.trial.mu < max(CERTAIN, 2 * self.allowed):
             return None
         return (
-            "Probes found an update that the releases give away every time, as if there were no noise, but so few "
-            "trials cannot certify so large an ε. Raise audit.trials, or mend what the findings name."
+            "Probes found an update that the releases give away every time, as if there were no noise, and the attacks "
+            "could not certify that. Mend what the findings name, or raise audit.trials."
         )
 
     def findings(self, refuted: bool) -> list[Finding]:

@@ -79,7 +79,7 @@ def run_sweep(draft: Draft, cells: list[Cell], out: Path | None, progress: Progr
 @contextmanager
 def _command(scenario: Scenario, progress: Progress, cells: int) -> Iterator[Command]:
     with one_thread_per_task() as cores:
-        workers = Workers(scenario.compute, cores, progress)
+        workers = Workers(scenario.compute, cores, progress, scenario.flower.in_use)
         try:
             yield Command(workers, progress, cells)
         except OSError as error:

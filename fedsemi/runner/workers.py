@@ -28,7 +28,9 @@ _LEAST_MEASURED_S = 0.5
 class Workers:
     """One command's workers. Ray is started at most once, and stopped by `close` only if it was started here."""
 
-    def __init__(self, compute: Compute, cores: int, progress: Progress) -> None:
+    def __init__(self, compute: Compute, cores: int, progress: Progress, in_processes: bool = False) -> None:
+        """With `in_processes`, each thread only waits for a process, and so adds a whole core."""
+        self._thread_yield = 1.0 if in_processes else _THREAD_YIELD
         self._compute, self._cores, self._progress = compute, cores, progress
         self._address = compute.address or os.environ.get("RAY_ADDRESS")
         self._pool: RayPool | None = None
@@ -91,7 +93,7 @@ class Workers:
         if self._compute.workers != "auto":
             return 0.0
         actors = torch.cuda.device_count() if self.device.type == "cuda" else self._cores
-        return 1 - (1 + _THREAD_YIELD * (threads - 1)) / actors
+        return 1 - (1 + self._thread_yield * (threads - 1)) / actors
 
     def _start_ray(self) -> "RayPool":
         if self._pool is None:

@@ -62,7 +62,7 @@ class ObservedRun(SimulatorRun):
 
     def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
         system = self.federation.system
-        if not is_plugin(system.mechanism):
+        if not is_plugin(type(system.mechanism)):
             return None
         message, probed = system.mechanism.observers[0] == "messages", system.mechanism.unit == "client"
         starts = [self.state_after(round_ - 1) for round_ in rounds or [1]] if probed else []

@@ -46,6 +46,18 @@ def test_the_apps_own_files_stay_as_they_were_and_replays_open_no_connection(run
     assert connections == 3, "one for each round of the real run"
 
 
+@pytest.mark.slow
+def test_replays_get_what_the_real_run_downloaded(run, app):
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        fetch = f"__import__('socket').create_connection({host.getsockname()}).close(); open('rows', 'w').close()"
+        folder = app(
+            "numpy_only", in_each_round(f"if not __import__('os').path.exists('rows'): {fetch}\n        open('rows')")
+        )
+        result = run(folder, LEAST)
+    assert result.verdict == "not-refuted"
+    assert not any("starts your code anew" in note for note in result.notes)
+
+
 @pytest.mark.parametrize(
     "write",
     [

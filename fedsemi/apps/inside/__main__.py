@@ -39,6 +39,7 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
         request = line.recv()
         if isinstance(request, Install):
             installed = request, pickle.loads(request.survey.bank)
+            process.downloads = request.survey.downloads
             process.shared_copy = None if request.survey.writes else process.new_copy()
         elif isinstance(request, list):
             import_installed(request)
@@ -64,6 +65,7 @@ def _child(process: Process, request: Any, installed: Any) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if isinstance(request, Pause):
             serve_starts(process, *installed, request)
+        process.shared_copy, process.downloads = None, {}
         process.enter()
         process.guard.note_reads()
         session = Session(request.federation, request.name)

@@ -18,6 +18,7 @@ from typing import Any
 from fedsemi.apps import landlock, reads
 from fedsemi.apps.scratch import Contents, Copy
 
+STOPPED = "and was stopped"
 _WRITING = os.O_WRONLY | os.O_RDWR
 # By audit event, where its paths and the folder that each is relative to stand among the arguments.
 _CHANGES = {
@@ -45,8 +46,9 @@ class Guard:
         self._read: set[str] = set()
         self._written: dict[str, int] = {}
         self.round: Callable[[], int] = lambda: 0
-        self.reads_back = False
-        self.refused: str | None = None
+        self._connected = False
+        self._fetched: dict[str, int] = {}
+        self._read_back: set[str] = set()
 
     def enter(self) -> None:
         os.chdir(self._copy.folder)
@@ -111,6 +113,19 @@ class Guard:
                 record[name] = reads.digest(files[Path(name)]) if Path(name) in files else reads.digest_of(name)
         return record
 
+    def downloads(self) -> dict[Path, Path]:
+        """By their places in the app's folder, the new files that it read at once, having opened a connection."""
+        copy, found = self._copy, {}
+        for name, round_ in self._fetched.items():
+            place = Path(copy.in_users_terms(name))
+            new = Path(name).is_relative_to(copy.folder) and Path(name).is_file() and not place.exists()
+            if new and self._written.get(name, round_) <= round_:
+                found[place] = Path(name)
+        return found
+
+    def reads_back(self) -> bool:
+        return bool(self._read_back - set(map(str, self.downloads().values())))
+
     def has_written(self) -> bool:
         copy, contents = self._copy, self._contents
         found = {Path(folder, name) for folder, inner, files in os.walk(copy.folder) for name in inner + files}
@@ -126,9 +141,12 @@ class Guard:
             for place, relative in _CHANGES[event]:
                 if not isinstance(arguments[place], int) and arguments[relative] in (None, -1):
                     self._changed(event, Path(os.fsdecode(arguments[place])).absolute())
-        elif event in _REACHING_OUT and not self._online:
-            self.refused = "A replay opens no connection. Catch the error, or turn the tracker off for the audit."
-            raise ConnectionRefusedError("a replay opens no connection")
+        elif event in _REACHING_OUT:
+            if not self._online:
+                raise ConnectionRefusedError(
+                    "A replay opens no connection. Catch this error, or turn the tracker off for the audit."
+                )
+            self._connected = True
         elif event in ("os.listdir", "os.scandir") and self._noting and not isinstance(arguments[0], int):
             folder, caller = Path(os.fsdecode(arguments[0] or ".")).absolute(), sys._getframe(1).f_code.co_filename
             if "importlib" not in caller and not reads.is_installed(str(folder)) and not self._is_cached(folder):
@@ -146,10 +164,13 @@ class Guard:
             if not name.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):
                 self._may_change(path.resolve())
             self._written[name] = self.round()
-        elif self._noting and name in self._written:
-            self.reads_back |= self._written[name] < self.round()
         elif self._noting and not name.endswith(".pyc") and not self._is_cached(Path(name)):
-            self._read.add(name)
+            if self._written.get(name, self.round()) < self.round():
+                self._read_back.add(name)
+            elif self._connected:
+                self._fetched.setdefault(name, self.round())
+            if name not in self._written:
+                self._read.add(name)
 
     def _changed(self, event: str, path: Path) -> None:
         if event != "os.mkdir" or not path.exists():
@@ -157,11 +178,10 @@ class Guard:
 
     def _may_change(self, path: Path) -> None:
         if not any(map(path.is_relative_to, self._writable)):
-            self.refused = (
-                f"Your code tried to change {path}, and was stopped: an audit runs it many times in a copy of its "
-                "folder, and lets it change nothing outside. Use a path that is relative to the app's folder."
+            raise PermissionError(
+                f"Your code tried to change {path}, {STOPPED}: an audit runs it many times in a copy of its folder, "
+                "and lets it change nothing outside. Use a path that is relative to the app's folder."
             )
-            raise PermissionError(13, "fedsemi lets the app change no file outside its copy", str(path))
 
     def _is_cached(self, path: Path) -> bool:
         """A cache's locks and notes change with every run, and its contents are named by what they hold."""

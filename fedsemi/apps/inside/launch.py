@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedsemi.apps.inside import loops, streams
-from fedsemi.apps.inside.guard import Guard
+from fedsemi.apps.inside.guard import STOPPED, Guard
 from fedsemi.apps.inside.loading import App
 from fedsemi.apps.inside.own_clients import OwnClients
 from fedsemi.apps.inside.session import Role, Session
@@ -32,12 +32,18 @@ class Process:
     """The generators of the libraries."""
     shared_copy: Copy | None = None
     """For an app that writes no file."""
+    downloads: dict[Path, Path] = field(default_factory=dict)
+    """What the real run fetched, which no replay could."""
     copy: Copy = field(init=False)
     guard: Guard = field(init=False)
     app: App = field(init=False)
 
     def new_copy(self) -> Copy:
-        return self.code.contents.write(Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=self.scratch)))
+        copy = self.code.contents.write(Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=self.scratch)))
+        for place, fetched in self.downloads.items():
+            copy.of(place).parent.mkdir(parents=True, exist_ok=True)
+            copy.of(place).symlink_to(fetched)
+        return copy
 
     def enter(self) -> None:
         self.copy = self.shared_copy or self.new_copy()
@@ -84,8 +90,7 @@ class Process:
             text = str(error)
         else:
             text = f"Your code failed in {where}:\n{users_traceback(error)}"
-        text += f"\n{self.guard.refused}" if self.guard.refused else ""
-        return Failure(self.copy.in_users_terms(text), isinstance(error, InputError) and not self.guard.refused)
+        return Failure(self.copy.in_users_terms(text), isinstance(error, InputError) and STOPPED not in text)
 
     def _ask(self, question: Ask) -> Any:
         self.line.send(question)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +23,11 @@ from fedsemi.apps.inside.records import arrays_of, copied, flat, record_in
 from fedsemi.apps.inside.replies import Client
 from fedsemi.apps.inside.session import Rehearsal, Session, trains
 from fedsemi.apps.protocol import Attend, Batch, Failure, Install, Model, Name, Pause, Replay, Start
+from fedsemi.core.errors import AuditError
 from fedsemi.diagnosis.bench import Cast, Played, Vector
+
+# A replay is given up after so many seconds of work, and as many as the whole run took this many times over.
+_LEAST_SECONDS, _MOST_RUNS = 10, 3
 
 
 class _Over(BaseException):
@@ -149,6 +154,8 @@ class Replayer(Leaving):
 
     def _begin(self, progress: _Progress) -> None:
         job = progress.job
+        signal.signal(signal.SIGPROF, self._overran)
+        signal.setitimer(signal.ITIMER_PROF, _LEAST_SECONDS + _MOST_RUNS * self._survey.seconds)
         if job.name:
             self._reseed(job.name)
         if job.cast.redrawn:
@@ -156,6 +163,9 @@ class Replayer(Leaving):
         progress.models.append(flat(self._survey.layout, self.session.model))
         if job.start and self._before and not job.way.message:
             progress.previous = (progress.models[0] - flat(self._survey.layout, self._before)).astype("f4")
+
+    def _overran(self, number: int, frame: object) -> NoReturn:
+        self.failed(AuditError(f"Your code does not finish round {self.session.round} in a replay."), "")
 
     def _reseed(self, name: Name) -> None:
         (self._held or streams.Held(self.process.held)).reseed(name)

@@ -13,12 +13,15 @@ from flwr.supercore.task_identity import TaskIdentity
 from fedsemi.apps.inside import streams
 from fedsemi.apps.inside.records import arrays_of, copied_message, record_in, same_model, shapes_of
 from fedsemi.apps.protocol import Federation, Model, Name
+from fedsemi.core.errors import AuditError
 from fedsemi.core.seeds import numpy_rng
 
 RUN_ID = SERVER_NODE = 1
 _FIRST_NODE = 2
 # Code that waits for nodes looks again and again, and sends nothing.
 _POLL_S, _MOST_POLLS = 0.09, 30
+# Every reply is there at once, so code that keeps pulling waits for a client that sent none.
+_MOST_PULLS = 1000
 # Plays rounds on a copy of the strategy, given what the copy shares with the original.
 Rehearsal = Callable[[dict[int, Any]], None]
 
@@ -83,7 +86,7 @@ class Session(Grid):
         self.states: dict[int, RecordDict] = {}
         self.client_streams: streams.States | None = None
         """What each call of a client starts from, in place of a stream of its own."""
-        self._calls = self._polls = self._pushed = 0
+        self._calls = self._polls = self._pulls = self._pushed = 0
         self._polled_at = 0.0
         self._replies: dict[str, Message] = {}
         self._run = Run.create_empty(RUN_ID)
@@ -177,7 +180,7 @@ class Session(Grid):
         return list(range(_FIRST_NODE, _FIRST_NODE + self.federation.nodes))
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        sent = list(messages)
+        sent, self._pulls = list(messages), -self.federation.nodes
         for message in sent:
             self._pushed += 1
             vars(message.metadata)["_message_id"] = str(self._pushed)
@@ -185,6 +188,9 @@ class Session(Grid):
         return [message.metadata.message_id for message in sent]
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        self._pulls += 1
+        if self._pulls > _MOST_PULLS:
+            self.role.failed(AuditError(f"Your code waits for a reply that never comes, in round {self.round}."), "")
         return [self._replies.pop(name) for name in list(message_ids) if name in self._replies]
 
     def create_message(

@@ -3,6 +3,7 @@
 import math
 import pickle
 import sys
+import time
 from typing import NoReturn
 
 import numpy as np
@@ -129,7 +130,7 @@ class Trainer(Leaving):
             )
         if not self._moved:
             self._stop(f"Your code released the same model in all {self._rounds} rounds: it aggregates no replies.")
-        reads, writes, reads_back = guard.record(), guard.has_written(), guard.reads_back
+        reads, writes, reads_back = guard.record(), guard.has_written(), guard.reads_back()
         guard.go_offline()
         kind, own = self._calls[0].message.metadata.message_type, self.process.code.client is None
         examination = Examination(self.process, session, self._calls)
@@ -168,6 +169,8 @@ class Trainer(Leaving):
             writes=writes,
             reads_back=reads_back,
             reads=reads,
+            downloads=guard.downloads(),
+            seconds=time.process_time(),
         )
         self.process.leave(survey)
 

@@ -18,7 +18,9 @@ def main(grid, context):
         content = RecordDict({"arrays": ArrayRecord(task.shaped(model))})
         cohort = list(grid.get_node_ids())[: task.COHORT]
         sent = grid.push_messages([Message(content, node, "train") for node in cohort])
-        replies = [task.flat(reply.content["arrays"].to_numpy_ndarrays()) for reply in grid.pull_messages(sent)]
+        replies = []
+        while len(replies) < len(sent):
+            replies += [task.flat(reply.content["arrays"].to_numpy_ndarrays()) for reply in grid.pull_messages(sent)]
         with lock:
             total = sum(task.clipped(reply - model) for reply in replies)
             model = model + (total + rng.normal(0, context.run_config["noise"] * task.CLIP, len(model))) / task.COHORT
