@@ -42,7 +42,7 @@ def test_a_vector_survives_a_record_in_any_order_and_a_copy_shares_nothing(shape
 def test_generators_are_found_wherever_they_are_held_and_those_in_step_stay_in_step(monkeypatch):
     local, twin = np.random.default_rng(1), np.random.default_rng(1)
     held = {"deep": [(torch.Generator(),)], "bound": random.Random(3).random, "old": np.random.RandomState(2)}
-    monkeypatch.setattr(streams.gc, "get_objects", lambda: [held, held["deep"], held["bound"]])
+    monkeypatch.setattr(streams.gc, "get_objects", lambda: [local, twin, held, held["deep"], held["bound"]])
     found = streams.Held()
 
     def draws(seed):
