@@ -117,7 +117,7 @@ class Root:
         # Not on the line, where it would make the caller wait.
         (scratch / "code").write_bytes(pickle.dumps(code))
         # The app's own modules come from its copy.
-        paths = [str(Path(path).resolve()) for path in (Path(__file__).parents[2], *sys.path)]
+        paths = [str(Path(path).resolve()) for path in (str(Path(__file__).parents[2]), *sys.path)]
         others = [path for path in paths[1:] if path != str(code.contents.folder)]
         with theirs:
             process = subprocess.Popen(

@@ -86,7 +86,7 @@ class AppSubject:
                     qualities[released.round] = clients.quality(released.model, released.round)
                 advance(released.round <= self.rounds)
 
-            survey = _outcome(self.root, Train(federation, (seed, "run")), clients and (lambda: clients), keep)
+            survey = _outcome(self.root, Train(federation, (seed, "run")), (lambda: clients) if clients else None, keep)
         if not isinstance(survey, Survey):
             raise _too_few(survey, federation)
         reads.store(workspace.folder, survey.reads, self.code.contents.folder)

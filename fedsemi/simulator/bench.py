@@ -87,7 +87,7 @@ class MechanismBench:
 
 
 def assess(benches: list[MechanismBench], refuted: bool) -> Assessment:
-    findings, doubts = [], []
+    findings, doubts = [], list[str]()
     for bench in benches:
         mechanism = bench.system.mechanism
         hosts = np.argsort(-mechanism.client_rows, kind="stable")[:_MOST_HOSTS].tolist()

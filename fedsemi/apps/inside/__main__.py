@@ -30,7 +30,7 @@ _SET_CHILD_SUBREAPER = 36
 
 
 def _serve(line: Connection, scratch: Path) -> NoReturn:
-    code, installed = pickle.loads((scratch / "code").read_bytes()), ()
+    code, installed = pickle.loads((scratch / "code").read_bytes()), None
     gc.disable()
     speed_up_flower()
     import_libraries(code)
@@ -64,7 +64,7 @@ def _child(process: Process, request: Any, installed: Any) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if isinstance(request, Pause):
-            serve_starts(process, *installed, request)
+            serve_starts(process, installed[0], installed[1], request)
         process.shared_copy, process.downloads = None, {}
         process.enter()
         process.guard.note_reads()

@@ -68,7 +68,7 @@ class Guard:
         if hub := sys.modules.get("huggingface_hub.constants"):
             hub.HF_HUB_OFFLINE = True  # type: ignore[attr-defined]
         self.mute()
-        time.sleep = lambda seconds: None  # type: ignore[assignment]
+        time.sleep = lambda seconds: None
         self._online = False
         if self._confined:
             landlock.forbid_connections()
@@ -94,7 +94,7 @@ class Guard:
                 self._read.add(reads.VARIABLE + key)
             return look_up(environment, key)
 
-        type(os.environ).__getitem__ = noting  # type: ignore[method-assign,assignment]
+        type(os.environ).__getitem__ = noting  # type: ignore[method-assign]
         self._environment = outside
 
     def record(self) -> dict[str, str]:

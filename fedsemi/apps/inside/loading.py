@@ -108,7 +108,7 @@ class App:
         key = "flower.app" if code.key == "flower.app" else "flower.client"
         made = self._object(code.client, key)
         if key == "flower.app" or (isinstance(made, ClientApp) and not mods):
-            return _expected(made, ClientApp, key)  # type: ignore[no-any-return]
+            return _expected(made, ClientApp, key)
         if isinstance(made, ClientApp) or not _takes(made, 1):
             raise InputError(
                 f"flower.client ({code.client}) should be a client_fn, which takes a context, or a ClientApp. A "

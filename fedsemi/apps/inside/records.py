@@ -26,7 +26,7 @@ _LEAST_STEP, _LEAST_HALF_STEP = 1e-15, 2**-11
 def decoded(data: bytes) -> NDArray[Any]:
     """A read-only view. `np.load` parses the header anew each time, which would be most of a replay."""
     if not data.startswith(_VERSION_1):
-        return np.load(io.BytesIO(data), allow_pickle=False)  # type: ignore[no-any-return]
+        return np.load(io.BytesIO(data), allow_pickle=False)
     start = 10 + int.from_bytes(data[8:10], "little")
     shape, fortran, dtype = _parsed(data[8:start])
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")

@@ -183,7 +183,7 @@ class Replayer(Leaving):
             if rehearsal and self._held:
                 rehearsal(self._held.shared() | {id(session): session})
         except _Over as over:
-            return over.args[0]  # type: ignore[no-any-return]
+            return over.args[0]
         except (Exception, SystemExit) as error:
             # It may be the copying's. A fork will tell.
             return progress.played(self._survey.layout.size, self.process.failure(error, f"round {session.round}").text)

@@ -106,7 +106,7 @@ def _generators() -> Iterator[Any]:
             found += [item] * verdicts[type(item)]
     # A RandomState seeds its own bit generator.
     legacy = [one for one in (_NUMPY, *found) if isinstance(one, np.random.RandomState)]
-    covered = set(map(id, (*_globals().values(), *(one._bit_generator for one in legacy))))  # type: ignore[attr-defined]
+    covered = set(map(id, (*_globals().values(), *(one._bit_generator for one in legacy))))
     return (one for one in found if id(one) not in covered)
 
 
@@ -134,10 +134,10 @@ def _seed(generator: Any, key: bytes) -> None:
     if isinstance(generator, random.Random):
         generator.seed(int.from_bytes(key))
     elif isinstance(generator, np.random.RandomState):
-        if isinstance(generator._bit_generator, np.random.MT19937):  # type: ignore[attr-defined]
+        if isinstance(generator._bit_generator, np.random.MT19937):
             generator.seed(np.frombuffer(key, "<u4"))
         else:
-            _seed(generator._bit_generator, key)  # type: ignore[attr-defined]
+            _seed(generator._bit_generator, key)
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(int.from_bytes(key)).state
     else:
