@@ -152,6 +152,8 @@ class Survey:
     parameters: int
     rounding: float
     libraries: list[str]
+    clients_libraries: list[str]
+    """The modules that only the clients' functions import."""
     writes: bool
     reads_back: bool
     """Whether it reads a file that it wrote in an earlier round, which a fork does not hold."""

@@ -51,6 +51,7 @@ class Stations:
         self._stations: dict[tuple[Any, ...], _Station] = {}
         self._lock, self._warm = threading.RLock(), False
         self._most = int(np.clip(_STATION_BYTES // (40 * installed.survey.parameters), 2, _MOST_STATIONS))
+        root.send(installed.survey.libraries)
         root.send(installed)
 
     def replay(self, start: Start, jobs: Sequence[Replay]) -> list[Played]:
@@ -78,7 +79,7 @@ class Stations:
         with self._lock:
             if not self._warm and (job.way.live or job.way.entry != "reply"):
                 self._warm = True
-                self._root.send(self._survey.libraries)
+                self._root.send(self._survey.clients_libraries)
                 for key in [key for key, station in self._stations.items() if not station.users]:
                     self._stations.pop(key).close()
 

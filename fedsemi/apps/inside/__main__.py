@@ -42,7 +42,7 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
             process.downloads = request.survey.downloads
             process.shared_copy = None if request.survey.writes else process.new_copy()
         elif isinstance(request, list):
-            import_installed(request)
+            import_installed(request, code)
             process.held = _frozen(process.held)
         else:
             with Connection(recv_handle(line)) as process.line:

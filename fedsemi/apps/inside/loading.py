@@ -41,15 +41,16 @@ def import_libraries(code: Code) -> None:
         for path, package in ((stem / "__init__.py", name), (Path(f"{stem}.py"), name.rpartition(".")[0])):
             if path in contents.files:
                 pending += imports_in(contents.files[path], package)
-    own = {path.relative_to(contents.folder).parts[0].removesuffix(".py") for path in contents.files}
+    import_installed(sorted(seen), code)
+
+
+def import_installed(names: list[str], code: Code) -> None:
+    """The app's own modules are left to each start, even where they are installed too."""
+    own = {path.relative_to(code.contents.folder).parts[0].removesuffix(".py") for path in code.contents.files}
     own |= {spec.partition(":")[0].partition(".")[0] for spec in code.specs}
-    import_installed(sorted(name for name in seen if name.partition(".")[0] not in own))
-
-
-def import_installed(names: list[str]) -> None:
     for name in names:
-        top = PathFinder.find_spec(name.partition(".")[0])
-        if name not in sys.modules and top and is_installed(str(top.origin)):
+        top = None if name in sys.modules else PathFinder.find_spec(name.partition(".")[0])
+        if top and is_installed(str(top.origin)) and name.partition(".")[0] not in own:
             # The app's own import reports a failure.
             with suppress(Exception, SystemExit):
                 importlib.import_module(name)

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import time
+from itertools import islice
 from typing import NoReturn
 
 import numpy as np
@@ -70,6 +71,7 @@ class Trainer(Leaving):
         super().__init__(process, session)
         self._bank, self._calls = Bank(), list[Call]()
         self._first: Model = {}
+        self._clients_libraries: set[str] = set()
         self._rounds = self._messages = self._trainings = self._answered = 0
         self._largest, self._moved = 1e-6, False
         self._error: str | None = None
@@ -87,7 +89,9 @@ class Trainer(Leaving):
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         session, kind = self.session, message.metadata.message_type
         call = Call(copied_message(message), copied(context.state), session.round)
+        loaded = len(sys.modules)
         entry, reply = Entry.recorded(message, context, function)
+        self._clients_libraries.update(islice(reversed(sys.modules), max(len(sys.modules) - loaded, 0)))
         self._bank.add(kind, int(context.node_config["partition-id"]), session.round, entry)
         if trains(kind) and entry.trained:
             self._trainings += 1
@@ -131,6 +135,7 @@ class Trainer(Leaving):
         if not self._moved:
             self._stop(f"Your code released the same model in all {self._rounds} rounds: it aggregates no replies.")
         reads, writes, reads_back = guard.record(), guard.has_written(), guard.reads_back()
+        libraries = [name for name in sys.modules if name not in self._clients_libraries]
         guard.go_offline()
         kind, own = self._calls[0].message.metadata.message_type, self.process.code.client is None
         examination = Examination(self.process, session, self._calls)
@@ -165,7 +170,8 @@ class Trainer(Leaving):
             cohort=self._trainings / self._rounds,
             parameters=sum(values.size for values in self._first.values()),
             rounding=2.5 * max(precision, float(np.finfo("f4").eps)) * self._largest,
-            libraries=list(sys.modules),
+            libraries=libraries,
+            clients_libraries=sorted(self._clients_libraries),
             writes=writes,
             reads_back=reads_back,
             reads=reads,
