@@ -168,6 +168,8 @@ class AppTrials:
     rounds: int
     rate: float
     """At which the auditing client has a seat. A claim on the whole run may count on sampling."""
+    bounded: bool
+    """Whether the noise has short tails. The furthest coordinate is then a feature too."""
 
     def batch_size(self, device_type: str) -> int:
         return self.bench.batch_size(self.rounds)
@@ -181,7 +183,8 @@ class AppTrials:
         steps[broken] = 0
         models = torch.nn.functional.pad(steps.double().cumsum(1), (0, 0, 1, 0))
         features = step_features(Releases(range(self.rounds + 1), models.unbind(1)), torch.from_numpy(self.direction))
-        return {"semi": torch.column_stack([features, broken])}
+        furthest = [(steps * torch.from_numpy(self.direction).sign()).amax(2)] if self.bounded else []
+        return {"semi": torch.column_stack([features, *furthest, broken])}
 
 
 @dataclass(frozen=True)

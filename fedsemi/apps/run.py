@@ -95,8 +95,10 @@ class AppRun(TrainingRun):
         diagnosis = self._diagnosis(insertion.rounds[0], "models")
         bench, trial, horizon = _bench_of(diagnosis), diagnosis.trial, diagnosis.horizon
         rounds = bench.reach if self.attack.horizon else max(len(horizon.weights), trial.rounds)
-        measured, quiet = trial.measured, diagnosis.probes.quiet
-        trials = AppTrials(bench, measured.canary, quiet, measured.direction, horizon, rounds, self._rate)
+        measured, probes = trial.measured, diagnosis.probes
+        trials = AppTrials(
+            bench, measured.canary, probes.quiet, measured.direction, horizon, rounds, self._rate, probes.noise.bounded
+        )
         return Prepared(trials, trial.mu**2 if trial.mu < 5 * CERTAIN and self._rate == 1 else None)
 
     # Aimed pairs

@@ -47,14 +47,14 @@ class Diagnosis:
             readings = Readings.of(probes, best, horizon.gain)
             trial = readings.for_trials(allowed)
             passes = isinstance(claim, Gaussian) and readings.null.mu <= 1.1 * allowed
-            if passes and (spike := for_odd_noise(probes, choice)) is not best:
+            if passes and not probes.noise.bounded and (spike := for_odd_noise(probes, choice)) is not best:
                 trial = replace(trial, measured=spike)
         return cls(probes, choice, horizon, readings, allowed, trial)
 
     @property
     def signal(self) -> float:
         """In standard deviations. A canary that noise of another shape gives away counts for more."""
-        odd = self.trial.measured.canary.shape != self.choice.best.canary.shape
+        odd = self.probes.noise.bounded or self.trial.measured.canary.shape != self.choice.best.canary.shape
         return min(self.readings.null.mu, _OFF_SCALE) * (1.2 if odd else 1.0)
 
     @property

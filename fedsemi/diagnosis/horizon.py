@@ -12,6 +12,7 @@ from fedsemi.diagnosis.probes import Canary, Measured, Probes, RejectedError
 CERTAIN = 10.0
 _SAMPLES = 2500
 _ENOUGH = 0.93
+_ALONG = 0.3
 # A smaller change of a step's size, in its standard deviations, adds nothing to the signal.
 _LEAST_RESCALING = 0.15
 _SIZE_REPLAYS = 32
@@ -52,7 +53,10 @@ def _horizon(probes: Probes, best: Measured, alone: Horizon) -> Horizon:
     pairs = probes.streams[: 1 if probes.paired else None]
     differences = _finite(probes, canary.present, pairs) - _finite(probes, canary.absent, pairs)
     shifts = differences.mean(0) @ direction
-    if not probes.paired:
+    if probes.paired:
+        # Noise of another size has a part along any direction.
+        shifts[first + 1 :] *= (np.abs(shifts) > _ALONG * np.linalg.norm(differences[0], axis=1))[first + 1 :]
+    else:
         # What cannot be told from the noise that is left counts as nothing.
         error = (differences @ direction).std(0, ddof=1) / len(pairs) ** 0.5
         shifts[1:] *= np.abs(shifts[1:]) > 3.5 * error[1:]

@@ -68,6 +68,11 @@ class Noise:
         # Centring shrinks the draws.
         return not self.absent and not 2.4 < self.kurtosis / (1 - 1 / len(self.draws)) ** 2 < 4.2
 
+    @property
+    def bounded(self) -> bool:
+        """Whether its tails are short, so that a value past their end gives a canary away."""
+        return self.odd and self.kurtosis < 3
+
     def heavy_tailed(self, direction: Vector) -> bool:
         """A sum over many coordinates is Gaussian."""
         return np.abs(direction).max() > 0.5 and self.kurtosis > 4.2

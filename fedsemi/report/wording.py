@@ -135,6 +135,8 @@ def canary_sentence(scenario: Scenario, claim: Claim) -> str:
     if not game_of(scenario).federated:
         return "The canary is one point in one batch."
     kind = _CANARIES.get(scenario.canary.kind, "a {unit} that your own code draws").format(unit=claim.unit)
+    if scenario.flower.in_use and scenario.canary.kind == "update":
+        kind = "the update that probes found to leak most"
     when = "may be sampled in every round" if scenario.sampled else "is in one round and in no other"
     return f"The canary is {kind}. It {when}."
 

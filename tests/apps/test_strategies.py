@@ -10,6 +10,7 @@ from fedsemi.core.errors import AuditError, InputError
 slow = pytest.mark.slow
 LAPLACE = {"privacy.epsilon": 1.0, "privacy.covers": "round"}
 SAVED_GENERATOR = {"flower.mods": ["programs:saves_its_generator"], "training.rounds": 8, "audit.rounds": [8]}
+NAN_ESCAPES = {"sensitivity"}
 SECOND = {"training.rounds": 3, "audit.rounds": [2]}
 FEWEST = {"audit.trials": 8, "audit.pairs": 16}
 
@@ -29,13 +30,13 @@ SOUND = [
     ("SendsControls", {}, set()),
     ("NeedsSomeUpdate", {}, set()),
     ("ByCount", {}, {"neighbours"}),
-    ("PlainSum", {"flower.mods": ["programs:share_of_noise", "programs:counts_in_context"]}, set()),
+    ("PlainSum", {"flower.mods": ["programs:share_of_noise", "programs:counts_in_context"]}, NAN_ESCAPES),
     ("Sound", {"flower.mods": ["programs:seeds_globals"]}, set()),
     # Their noise is fixed by the state from which the round would be replayed.
     ("DrawsAhead", SECOND, set()),
     ("SecretSeed", {}, set()),
     ("LateSecretSeed", SECOND, set()),
-    ("PlainSum", SAVED_GENERATOR, set()),
+    ("PlainSum", SAVED_GENERATOR, NAN_ESCAPES),
 ]
 FAULTY = [
     ("NoNoise", {}, "noise", "has no noise"),

@@ -63,9 +63,11 @@ class Examination(Leaving):
         self._sends_weights, self._held = sends_weights, streams.Held(self.process.held)
         # Noise is most of an update's length, so a client that alone adds it is the longest.
         host, call = max(lengths, key=lengths.__getitem__), self._calls[-1]
-        null, gradients = self._with_gradient(call, host, {})
-        if gradients.entered and self._is_entered(call, host, null):
-            return self._with_torch(host, lengths[host], null, gradients)
+        # Training that does not survive other gradients cannot be entered.
+        with suppress(Exception):
+            null, gradients = self._with_gradient(call, host, {})
+            if gradients.entered and self._is_entered(call, host, null):
+                return self._with_torch(host, lengths[host], null, gradients)
         first = [self.entry(one, host) for one in self._calls]
         self._import_anew()
         second = [self.entry(one, host) for one in self._calls]
