@@ -8,7 +8,7 @@ from unittest.mock import patch
 from common import CPU, parts_of, prepared, print_table
 from flower_runtime import seconds_per_round
 
-from fedsemi.apps.stations import Stations
+from fedsemi.apps.paused_runs import PausedRuns
 from fedsemi.core.rng import Rng
 from fedsemi.core.threads import in_threads, work_on_one_thread
 from fedsemi.runner.app_start import app_processes
@@ -38,7 +38,7 @@ if __name__ == "__main__":
     scenario = read_draft("fashion-dp-fedavg").overridden(SETTINGS).validated()
     with app_processes(scenario), prepared(parts_of(SETTINGS), ROUND) as (worlds, _):
         in_place = seconds_per_replay(worlds.trials)
-        with patch.object(Stations, "_rehearsed", lambda *arguments: []):
+        with patch.object(PausedRuns, "_rehearsed", lambda *arguments: []):
             forked = seconds_per_replay(worlds.trials)
     runtime = seconds_per_round()
     print_table(

@@ -24,15 +24,15 @@ class Attendance:
 
     @classmethod
     def of(cls, app: App, way: Way) -> "Attendance":
-        rounds, banked = app.survey.rounds, Way(sends_weights=way.sends_weights)
+        rounds, stored = app.survey.rounds, Way(sends_weights=way.sends_weights)
 
         def job(start: int, like_first: int | None = None) -> Attend:
             """With `like_first`, every second round has the randomness that it had in the first run."""
             names = [(app.seed, "attend", start * (at % 2 != like_first), at) for at in range(rounds)]
-            return Attend(Start((app.seed, "attend", start), banked), names)
+            return Attend(Start((app.seed, "attend", start), stored), names)
 
         starts = int(np.clip(_SECONDS / (rounds * app.round_seconds + 0.05), _LEAST_STARTS, _MOST_STARTS))
-        even, odd, *runs = app.stations.attend([job(starts, 0), job(starts + 1, 1), *map(job, range(starts))])
+        even, odd, *runs = app.paused_runs.attend([job(starts, 0), job(starts + 1, 1), *map(job, range(starts))])
         # A loop of the app's own has drawn a round's cohort by the time that the round is seen to begin.
         early = int(not app.survey.looped)
         afresh = all((even, odd)[(at - early) % 2][at] == runs[0][at] for at in range(early, rounds))

@@ -1,7 +1,7 @@
 """What fedsemi and an app's processes say to each other.
 
 The root process imports the app's libraries, and never runs the app. It forks one process for each start of the app.
-A start that is paused before a round is a station, and forks one process for each replay of that round.
+A start that is paused before a round forks one process for each replay of that round.
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from fedsemi.apps.scratch import Contents
-from fedsemi.diagnosis.bench import Cast, Layout, Vector
+from fedsemi.diagnosis.replayed import Layout, Sending, Vector
 
 Model = dict[str, NDArray[Any]]
 # A seed, and what its stream is for.
@@ -136,10 +136,10 @@ class TrainFunction:
 class Survey:
     rounds: int
     layout: Layout
-    bank: bytes
+    stored: bytes
     """The clients' replies, pickled. Only the app's processes read it."""
     weights: dict[int, float]
-    """What each partition in the bank reports."""
+    """What each partition with a stored reply reports."""
     updates: dict[int, Vector]
     sends_weights: bool
     """Whether replies lie nearer to the received model than to zero."""
@@ -188,11 +188,11 @@ class Way:
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """A run of the app from its beginning, with the bank's replies."""
+    """A run of the app from its beginning, with stored replies."""
 
     name: Name
     way: Way = Way()
-    returning: Cast | None = None
+    returning: Sending | None = None
     """What the auditing client sends whenever its node is drawn, before the round that is replayed."""
     seeds_count: bool = False
     """Whether the seeds that the app sets before its first round take effect."""
@@ -200,7 +200,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Pause:
-    """Fork a station before this round. At round 0 the app is not yet imported."""
+    """Fork a paused run before this round. At round 0 the app is not yet imported."""
 
     round: int
     start: Start | None = None
@@ -212,17 +212,17 @@ class Replay:
     round: int
     name: Name | None
     """Of the random streams from that round on. None carries on with the start's."""
-    cast: Cast
+    sending: Sending
     way: Way
     rounds: int = 1
     metrics: bool = False
     start: Start | None = None
-    """For a station at round 0."""
+    """For a paused run at round 0."""
 
 
 @dataclass(frozen=True)
 class Attend:
-    """For a station at round 0: a whole run, whose cohorts are the answer. Each round has streams of its own."""
+    """For a paused run at round 0: a whole run, whose cohorts are the answer. Each round has streams of its own."""
 
     start: Start
     names: list[Name]
@@ -234,7 +234,7 @@ class Batch:
 
     jobs: list[Replay] | list[Attend]
     in_place: bool = False
-    """On a copy of the strategy in the station itself, without a fork."""
+    """On a copy of the strategy in the paused run itself, without a fork."""
 
 
 @dataclass(frozen=True)

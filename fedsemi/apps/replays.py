@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsemi.apps.paused_runs import PausedRuns
 from fedsemi.apps.process import Root
 from fedsemi.apps.protocol import Code, Install, Name, Replay, Start, Survey, Way
-from fedsemi.apps.stations import Stations
 from fedsemi.audit.attacks.semi import step_features
 from fedsemi.core.errors import AuditError
 from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
 from fedsemi.core.workspace import block_size_for
-from fedsemi.diagnosis.bench import Cast, Layout, Played, Vector
 from fedsemi.diagnosis.horizon import Horizon
 from fedsemi.diagnosis.probes import Canary
+from fedsemi.diagnosis.replayed import Layout, Played, Sending, Vector
 
 # What the parts of a replay cost on an ordinary core, in seconds.
 _ROUND_S, _MESSAGE_S, _SECURE_MESSAGE_S, _VALUE_S = 6e-4, 2e-4, 4e-3, 8e-9
@@ -30,7 +30,7 @@ _PLAIN_MESSAGES = 1.5
 _MOST_DRAWS = 8
 _LARGEST_BATCH, _BATCH_VALUES = 128, 2**22
 # An actor keeps the processes of the latest app that it was sent.
-_IN_ACTOR: dict[str, Stations] = {}
+_IN_ACTOR: dict[str, PausedRuns] = {}
 
 
 @dataclass
@@ -40,11 +40,11 @@ class App:
     code: Code
     installed: Install
     seed: int
-    _stations: Stations | None = None
+    _paused_runs: PausedRuns | None = None
     _token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stations": None}
+        return vars(self) | {"_paused_runs": None}
 
     @property
     def survey(self) -> Survey:
@@ -61,24 +61,24 @@ class App:
         return _ROUND_S + messages + (survey.messages + 3) * survey.parameters * _VALUE_S
 
     @property
-    def stations(self) -> Stations:
-        if self._stations is None:
+    def paused_runs(self) -> PausedRuns:
+        if self._paused_runs is None:
             if self._token not in _IN_ACTOR:
                 _IN_ACTOR.clear()
-                _IN_ACTOR[self._token] = Stations(Root(self.code), self.installed)
+                _IN_ACTOR[self._token] = PausedRuns(Root(self.code), self.installed)
             return _IN_ACTOR[self._token]
-        return self._stations
+        return self._paused_runs
 
 
 @dataclass(frozen=True, eq=False)
 class AppRound:
-    """The `Bench` of an app."""
+    """The `ReplayedRound` of an app."""
 
     app: App
     round: int
     reach: int
     way: Way
-    returning: Cast | None = None
+    returning: Sending | None = None
     fresh: bool = False
     """Whether each replay starts the app anew, since its state before the round holds randomness that matters."""
     forked: bool = True
@@ -103,7 +103,7 @@ class AppRound:
         most = min(_LARGEST_BATCH, max(_BATCH_VALUES // (self.layout.size * rounds), 1))
         return block_size_for(max(self.seconds * rounds, 0.25 / most))
 
-    def settled(self, quiet: Cast, starts: int) -> "AppRound":
+    def settled(self, quiet: Sending, starts: int) -> "AppRound":
         """Replays from one state serve only if a replay's own seed decides its noise, whatever the start."""
         jobs = [(quiet, (self.app.seed, "settling", self.round))]
         (usual,) = replace(self, fresh=False).run(jobs, self.reach)
@@ -112,38 +112,38 @@ class AppRound:
             for start in range(starts)
         ]
         limit = 0.02 * float(np.sqrt(np.mean(np.square(usual.steps)))) + 4 * self.rounding
-        others = (one.steps for one in self.app.stations.replay(self._start, started))
+        others = (one.steps for one in self.app.paused_runs.replay(self._start, started))
         same = all(np.allclose(steps, usual.steps, 0, limit, equal_nan=True) for steps in others)
-        in_place = self.app.stations.rehearses(self._start, self.round)
+        in_place = self.app.paused_runs.rehearses(self._start, self.round)
         return replace(self, fresh=self.app.survey.reads_back or not same, forked=not in_place)
 
-    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
-        named = [(cast, (self.app.seed, "probe", stream)) for cast, stream in casts]
+    def play(self, sendings: Sequence[tuple[Sending, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        named = [(sending, (self.app.seed, "probe", stream)) for sending, stream in sendings]
         if not metrics:
             return self.run(named, rounds)
-        # What a train function reports may be random, so the bank's replies show better what the server adds.
+        # What a train function reports may be random, so stored replies show better what the server adds.
         way = replace(self.way, entry="reply", live=False, message=False)
-        jobs = [Replay(self.round, name, cast, way, metrics=True) for cast, name in named]
-        return self.app.stations.replay(self._start, jobs)
+        jobs = [Replay(self.round, name, sending, way, metrics=True) for sending, name in named]
+        return self.app.paused_runs.replay(self._start, jobs)
 
-    def run(self, casts: Sequence[tuple[Cast, Name]], rounds: int) -> list[Played]:
+    def run(self, sendings: Sequence[tuple[Sending, Name]], rounds: int) -> list[Played]:
         jobs = [
-            self.job(cast, name, rounds, Start((*name, "start"), self.way, self.returning) if self.fresh else None)
-            for cast, name in casts
+            self.job(sending, name, rounds, Start((*name, "start"), self.way, self.returning) if self.fresh else None)
+            for sending, name in sendings
         ]
-        return self.app.stations.replay(self._start, jobs)
+        return self.app.paused_runs.replay(self._start, jobs)
 
-    def job(self, cast: Cast, name: Name | None, rounds: int, start: Start | None) -> Replay:
-        return Replay(self.round, name, cast, self.way, rounds, start=start)
+    def job(self, sending: Sending, name: Name | None, rounds: int, start: Start | None) -> Replay:
+        return Replay(self.round, name, sending, self.way, rounds, start=start)
 
-    def counted(self, casts: Sequence[Cast], rounds: int, horizon: Horizon, rng: Rng) -> Tensor:
+    def counted(self, sendings: Sequence[Sending], rounds: int, horizon: Horizon, rng: Rng) -> Tensor:
         """Replays × rounds × coordinates. A replay that fails is never passed over."""
         name = tuple(rng.child("replays").integers(2**62, 2).tolist())
-        played = self.run([(cast, (*name, place)) for place, cast in enumerate(casts)], rounds)
+        played = self.run([(sending, (*name, place)) for place, sending in enumerate(sendings)], rounds)
         # An empty cohort has no seat. It is drawn before the canary is sent, so drawing again favours neither world.
         for again in range(_MOST_DRAWS * self.app.survey.looped):
             if empty := [place for place, one in enumerate(played) if not one.seated and not one.failure]:
-                redrawn = self.run([(casts[place], (*name, place, again)) for place in empty], rounds)
+                redrawn = self.run([(sendings[place], (*name, place, again)) for place in empty], rounds)
                 for place, one in zip(empty, redrawn, strict=True):
                     played[place] = one
         if failure := next((one.failure for one in played if one.failure), None):
@@ -160,9 +160,9 @@ class AppRound:
 
 @dataclass(frozen=True)
 class AppTrials:
-    bench: AppRound
+    replayed: AppRound
     canary: Canary
-    quiet: Cast
+    quiet: Sending
     direction: Vector
     horizon: Horizon
     rounds: int
@@ -172,12 +172,14 @@ class AppTrials:
     """Whether the noise has short tails. The furthest coordinate is then a feature too."""
 
     def batch_size(self, device_type: str) -> int:
-        return self.bench.batch_size(self.rounds)
+        return self.replayed.batch_size(self.rounds)
 
     def run(self, present: bool, trials: int, rng: Rng) -> dict[str, Tensor]:
-        cast = self.canary.present if present else self.canary.absent
+        sending = self.canary.present if present else self.canary.absent
         seated = (rng.child("seats").uniform(trials) < self.rate).tolist()
-        steps = self.bench.counted([cast if seat else self.quiet for seat in seated], self.rounds, self.horizon, rng)
+        steps = self.replayed.counted(
+            [sending if seat else self.quiet for seat in seated], self.rounds, self.horizon, rng
+        )
         # A release that is no longer finite is itself evidence.
         broken = steps.isfinite().all(2).all(1).logical_not()
         steps[broken] = 0
@@ -189,30 +191,30 @@ class AppTrials:
 
 @dataclass(frozen=True)
 class AppStep:
-    bench: AppRound
-    quiet: Cast
+    replayed: AppRound
+    quiet: Sending
     length: float
     horizon: Horizon
 
     @property
     def sizes(self) -> Sequence[int]:
-        return self.bench.layout.sizes
+        return self.replayed.layout.sizes
 
     @property
     def seconds(self) -> float:
-        return self.bench.seconds + (len(self._weights) - 1) * self.bench.app.round_seconds
+        return self.replayed.seconds + (len(self._weights) - 1) * self.replayed.app.round_seconds
 
     def batch_size(self, device_type: str) -> int:
-        return self.bench.batch_size(len(self._weights))
+        return self.replayed.batch_size(len(self._weights))
 
     def views(self, directions: Tensor | None, pairs: int, rng: Rng) -> Tensor:
-        casts = [self.quiet] * pairs
+        sendings = [self.quiet] * pairs
         if directions is not None:
             updates = (directions * self.length).float().cpu().numpy()
-            casts = [replace(self.quiet, update=update) for update in updates]
-        steps = self.bench.counted(casts, len(self._weights), self.horizon, rng)
+            sendings = [replace(self.quiet, update=update) for update in updates]
+        steps = self.replayed.counted(sendings, len(self._weights), self.horizon, rng)
         return torch.einsum("prk,r->pk", steps, torch.tensor(self._weights)).to(rng.device)
 
     @property
     def _weights(self) -> tuple[float, ...]:
-        return self.horizon.weights[: self.bench.reach]
+        return self.horizon.weights[: self.replayed.reach]

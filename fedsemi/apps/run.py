@@ -20,16 +20,16 @@ from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.records import Finding
 from fedsemi.core.subject import Assessment, Description, Participation, Quality, TrainingRun
-from fedsemi.diagnosis.bench import Cast
 from fedsemi.diagnosis.findings import Diagnosis, allowed_signal
 from fedsemi.diagnosis.horizon import CERTAIN
 from fedsemi.diagnosis.probes import IdleRoundError, Probes, Setting
+from fedsemi.diagnosis.replayed import Sending
 from fedsemi.diagnosis.schedule import LOOK_AHEAD, scanned_rounds, suspect_rounds
 
 # The chance that trials seat the auditing client more often than the app does.
 _RATE_ERROR = 1e-5
 _RETURNS = 16
-_QUIET = Cast(nudged=True)
+_QUIET = Sending(nudged=True)
 _CPU = torch.device("cpu")
 # By whether rounds are composed: the seconds of a core that pairs get, and the pairs that a tight bound needs.
 _PAIR_BUDGETS = {False: (1.0, 192), True: (8.0, 1500)}
@@ -73,31 +73,38 @@ class AppRun(TrainingRun):
 
     @property
     def block_size(self) -> int:
-        return _bench_of(self._usual).batch_size(1)
+        return _replayed_of(self._usual).batch_size(1)
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""
         best = self._usual
-        bench, bar = _bench_of(best), 1.015 * best.signal
+        replayed, bar = _replayed_of(best), 1.015 * best.signal
 
         def scanned(round_: int) -> AppRound:
             advance()
-            return replace(bench, round=round_, reach=self._reach(round_, bench.way), fresh=False)
+            return replace(replayed, round=round_, reach=self._reach(round_, replayed.way), fresh=False)
 
-        rounds = scanned_rounds(self.app.survey.rounds, bench.seconds) if best.signal < CERTAIN else []
+        rounds = scanned_rounds(self.app.survey.rounds, replayed.seconds) if best.signal < CERTAIN else []
         for suspect in suspect_rounds(best.probes, best.choice.best.canary, rounds, scanned):
             with suppress(IdleRoundError):
                 if (rival := self._diagnosis(suspect, self._observer)).signal > bar:
                     best, bar = rival, rival.signal
-        return {best.probes.bench.round: best.signal**2}
+        return {best.probes.replayed.round: best.signal**2}
 
     def prepare(self, insertion: Insertion) -> Prepared:
         diagnosis = self._diagnosis(insertion.rounds[0], "models")
-        bench, trial, horizon = _bench_of(diagnosis), diagnosis.trial, diagnosis.horizon
-        rounds = bench.reach if self.attack.horizon else max(len(horizon.weights), trial.rounds)
+        replayed, trial, horizon = _replayed_of(diagnosis), diagnosis.trial, diagnosis.horizon
+        rounds = replayed.reach if self.attack.horizon else max(len(horizon.weights), trial.rounds)
         measured, probes = trial.measured, diagnosis.probes
         trials = AppTrials(
-            bench, measured.canary, probes.quiet, measured.direction, horizon, rounds, self._rate, probes.noise.bounded
+            replayed,
+            measured.canary,
+            probes.quiet,
+            measured.direction,
+            horizon,
+            rounds,
+            self._rate,
+            probes.noise.bounded,
         )
         return Prepared(trials, trial.mu**2 if trial.mu < 5 * CERTAIN and self._rate == 1 else None)
 
@@ -114,13 +121,13 @@ class AppRun(TrainingRun):
         return self._steps[key]
 
     def _step(self, round_: int, observer: Sees, returning: bool) -> AppStep:
-        usual = self._diagnosed.get((round_, observer)) or self._diagnosis(self._usual.probes.bench.round, observer)
-        bench, quiet, spread = _bench_of(usual), usual.probes.quiet, usual.choice.spread.canary
-        if round_ != bench.round or (returning and round_ > 1):
-            reach = min(self._reach(round_, bench.way), len(usual.horizon.weights))
-            bench = replace(bench, round=round_, reach=reach, returning=self._returning if returning else None)
-            bench = bench.settled(quiet, 1)
-        return AppStep(bench, quiet, spread.length, usual.horizon)
+        usual = self._diagnosed.get((round_, observer)) or self._diagnosis(self._usual.probes.replayed.round, observer)
+        replayed, quiet, spread = _replayed_of(usual), usual.probes.quiet, usual.choice.spread.canary
+        if round_ != replayed.round or (returning and round_ > 1):
+            reach = min(self._reach(round_, replayed.way), len(usual.horizon.weights))
+            replayed = replace(replayed, round=round_, reach=reach, returning=self._returning if returning else None)
+            replayed = replayed.settled(quiet, 1)
+        return AppStep(replayed, quiet, spread.length, usual.horizon)
 
     def participation(self, observer: Sees) -> Participation:
         if self.description.claim.covers == "round":
@@ -135,19 +142,19 @@ class AppRun(TrainingRun):
         """Under a budget for each client, late seats differ by what their nodes have spent."""
         usual = self._usual
         probes = Probes(
-            replace(_bench_of(usual), round=round_, reach=1, returning=self._returning), usual.probes.setting
+            replace(_replayed_of(usual), round=round_, reach=1, returning=self._returning), usual.probes.setting
         )
         streams, canary = range(_RETURNS), usual.choice.spread.canary
-        present, absent = (probes.played(cast, streams) for cast in (canary.present, canary.absent))
+        present, absent = (probes.played(sending, streams) for sending in (canary.present, canary.absent))
         shifts = [
             np.linalg.norm(one.steps - other.steps) for one, other in zip(present, absent, strict=True) if one.seated
         ]
         return bool(min(shifts, default=0) < 0.1 * max(shifts, default=0))
 
     @cached_property
-    def _returning(self) -> Cast:
+    def _returning(self) -> Sending:
         """Every client has been sending the canary, since the auditing client may take any node's seat."""
-        return replace(self._usual.choice.spread.canary.present, others="copies", lure=None)
+        return replace(self._usual.choice.spread.canary.present, others="copies", others_update=None)
 
     # Findings
 
@@ -166,9 +173,12 @@ class AppRun(TrainingRun):
 
     def _fixed_seed(self) -> Iterator[Finding]:
         usual = self._usual
-        bench, starts = _bench_of(usual), [Start((self.app.seed, "seeds", at), self._way, None, True) for at in (0, 1)]
-        jobs = [bench.job(usual.probes.quiet, None, len(usual.horizon.weights), start) for start in starts]
-        first, second = self.app.stations.replay(starts[0], jobs)
+        replayed, starts = (
+            _replayed_of(usual),
+            [Start((self.app.seed, "seeds", at), self._way, None, True) for at in (0, 1)],
+        )
+        jobs = [replayed.job(usual.probes.quiet, None, len(usual.horizon.weights), start) for start in starts]
+        first, second = self.app.paused_runs.replay(starts[0], jobs)
         noise = usual.probes.noise
         if not noise.absent and first.steps.std() > 0.1 * noise.typical > 10 * (first.steps - second.steps).std():
             yield Finding(
@@ -183,7 +193,7 @@ class AppRun(TrainingRun):
         yield from filter(None, [self._entering.note])
         if not all(one.probes.paired for one in diagnosed):
             yield "Your code's noise does not follow a replay's seed, so aimed pairs are weak and findings coarse."
-        if any(_bench_of(one).fresh for one in diagnosed):
+        if any(_replayed_of(one).fresh for one in diagnosed):
             yield "The state before the round holds randomness that matters, so each replay starts your code anew."
         if survey.layout.size < survey.parameters:
             yield f"The audit looks at {survey.layout.size:,} of the model's {survey.parameters:,} values."
@@ -220,9 +230,9 @@ class AppRun(TrainingRun):
 
     def _diagnose(self, round_: int, observer: Sees, how: Entering) -> Diagnosis:
         way = replace(how.way, message=observer == "messages" and not self.app.aggregates_securely)
-        bench = AppRound(self.app, round_, self._reach(round_, way), way).settled(_QUIET, 2)
+        replayed = AppRound(self.app, round_, self._reach(round_, way), way).settled(_QUIET, 2)
         setting = replace(how.setting, cohort=1) if way.message else how.setting
-        return Diagnosis.of(bench, setting, self.description.curve, self._rate)
+        return Diagnosis.of(replayed, setting, self.description.curve, self._rate)
 
     def _reach(self, round_: int, way: Way) -> int:
         reach = 1 if way.message else self.attack.horizon or LOOK_AHEAD + 1
@@ -235,15 +245,15 @@ class AppRun(TrainingRun):
 
     @cached_property
     def _entering(self) -> Entering:
-        attack, bench = self.attack, AppRound(self.app, 1, 1, self._way)
+        attack, replayed = self.attack, AppRound(self.app, 1, 1, self._way)
         if attack.trusted:
             return Entering(self._way, attack.setting)
         allowed = allowed_signal(self.description.curve, self._rate)
 
         def suffices(replaced: Entering) -> bool:
-            return math.isfinite(allowed) and self._diagnose(bench.round, self._observer, replaced).within_claim
+            return math.isfinite(allowed) and self._diagnose(replayed.round, self._observer, replaced).within_claim
 
-        return entering(bench, attack.setting, attack.promised, min(allowed, CERTAIN), suffices)
+        return entering(replayed, attack.setting, attack.promised, min(allowed, CERTAIN), suffices)
 
     @cached_property
     def _attendance(self) -> Attendance:
@@ -260,6 +270,6 @@ class AppRun(TrainingRun):
         return float(stats.beta.ppf(_RATE_ERROR, rate.hits, rate.draws - rate.hits + 1)) if rate.hits else 1e-9
 
 
-def _bench_of(diagnosis: Diagnosis) -> AppRound:
-    assert isinstance(diagnosis.probes.bench, AppRound)
-    return diagnosis.probes.bench
+def _replayed_of(diagnosis: Diagnosis) -> AppRound:
+    assert isinstance(diagnosis.probes.replayed, AppRound)
+    return diagnosis.probes.replayed

@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import save
 
 from fedsemi.apps import reads
+from fedsemi.apps.paused_runs import PausedRuns
 from fedsemi.apps.process import Root
 from fedsemi.apps.protocol import (
     Ask,
@@ -26,7 +27,6 @@ from fedsemi.apps.protocol import (
 )
 from fedsemi.apps.replays import App
 from fedsemi.apps.run import AppRun, Attack
-from fedsemi.apps.stations import Stations
 from fedsemi.core.errors import InputError
 from fedsemi.core.files import write_atomically
 from fedsemi.core.insertion import round_name
@@ -94,7 +94,7 @@ class AppSubject:
         hosts = sorted(survey.weights, key=lambda one: (-survey.weights[one], -np.linalg.norm(survey.updates[one])))
         attack = replace(self.attack, setting=replace(self.attack.setting, hosts=hosts, updates=survey.updates))
         return AppRun(
-            App(self.code, installed, seed, Stations(self.root, installed)), self.description, attack, qualities
+            App(self.code, installed, seed, PausedRuns(self.root, installed)), self.description, attack, qualities
         )
 
 

@@ -8,9 +8,9 @@ from itertools import combinations, islice
 import numpy as np
 
 from fedsemi.core.seeds import numpy_rng
-from fedsemi.diagnosis.bench import Vector
 from fedsemi.diagnosis.noise import unit
 from fedsemi.diagnosis.probes import Canary, IdleRoundError, Measured, Probes, RejectedError
+from fedsemi.diagnosis.replayed import Vector
 
 # In units of the larger of the claimed clip norm and the longest honest update. Some servers drop long updates.
 _SCALES = (8.0, 1e3, 0.9, 0.25)
@@ -41,8 +41,8 @@ def choose(probes: Probes) -> Choice:
     best = probes.measure(choice.best.canary, _FEW if probes.dear else _FINAL_PAIRS)
     if np.isfinite(best.mu) and probes.paired and not _is_seen(probes, best):
         raise IdleRoundError(
-            f"Nothing that the auditing client sent in round {probes.bench.round} changed a released model within "
-            f"{probes.bench.reach} round(s), so trials would measure nothing. The canary never reaches the "
+            f"Nothing that the auditing client sent in round {probes.replayed.round} changed a released model within "
+            f"{probes.replayed.reach} round(s), so trials would measure nothing. The canary never reaches the "
             "aggregate: check that your strategy uses the replies, or choose other audit.rounds."
         )
     # A sparse or coarsely rounded release can mislead the probes about its noise.
@@ -127,7 +127,7 @@ def _updates(probes: Probes, signs: Vector, base: float) -> Choice:
     if larger := unbounded if best is spread else _unbounded(probes, best):
         return Choice(larger, spread, tried, larger)
     # A median or a vote moves furthest when the others are evenly divided. A claim holds for any others.
-    split = spread.canary.with_both(others="split", lure=spread.canary.update)
+    split = spread.canary.with_both(others="split", others_update=spread.canary.update)
     rivals = [one for one in _tried(probes, [split]) if one.size > 1.25 * _margin(probes) * best.size]
     rivals += [one for kind in setting.malformed for one in malformed(probes, spread.canary, kind)]
     return Choice(_best(probes, [best, *rivals]), spread, tried)
@@ -141,15 +141,17 @@ def _with_host(probes: Probes, spread: Measured) -> Measured:
     return best
 
 
-def _with_others(probes: Probes, spread: Measured, lure: Vector) -> Measured:
+def _with_others(probes: Probes, spread: Measured, others_update: Vector) -> Measured:
     """Where a clip norm adapts, there may be less noise when the others' updates are long. These cancel."""
-    opposed, stream = replace(probes.quiet, others="opposed", lure=lure), probes.streams[:2]
+    opposed, stream = replace(probes.quiet, others="opposed", others_update=others_update), probes.streams[:2]
     if probes.paired and probes.quiet.others == "null":
         with suppress(RejectedError):
             usual, then = (np.linalg.norm(np.diff(probes.step(c, stream), axis=0)) for c in (probes.quiet, opposed))
             if then < usual / 1.03:
                 noise, probes.noise = probes.noise, probes.noise_with(opposed)
-                if (rival := probes.measure(spread.canary.with_both(others="opposed", lure=lure))).mu > spread.mu:
+                if (
+                    rival := probes.measure(spread.canary.with_both(others="opposed", others_update=others_update))
+                ).mu > spread.mu:
                     probes.quiet = opposed
                     return rival
                 probes.noise = noise

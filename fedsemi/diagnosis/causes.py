@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from fedsemi.core.records import Finding
-from fedsemi.diagnosis.bench import Vector
 from fedsemi.diagnosis.canaries import Choice, passing
 from fedsemi.diagnosis.noise import unit
 from fedsemi.diagnosis.probes import Canary, Probes
+from fedsemi.diagnosis.replayed import Vector
 
 AFTER_NOISE = "Clip and noise the average first, and apply the server's optimiser to the noisy result."
 _NAMED = 4

@@ -10,13 +10,13 @@ from scipy import optimize
 
 from fedsemi.core.claims import Curve
 from fedsemi.core.records import Finding
-from fedsemi.diagnosis.bench import Bench, Vector
 from fedsemi.diagnosis.canaries import Choice, choose, for_odd_noise, malformed
 from fedsemi.diagnosis.causes import AFTER_NOISE, Causes
 from fedsemi.diagnosis.horizon import CERTAIN, Horizon, look_ahead
 from fedsemi.diagnosis.metrics import unnoised_metrics
 from fedsemi.diagnosis.probes import Probes, RejectedError, Setting
 from fedsemi.diagnosis.readings import Reading, Readings
+from fedsemi.diagnosis.replayed import ReplayedRound, Vector
 from fedsemi.stats.curves import Gaussian, Line
 
 # An excess below this is within the error of the probes.
@@ -37,9 +37,9 @@ class Diagnosis:
     """What independent trials play."""
 
     @classmethod
-    def of(cls, bench: Bench, setting: Setting, claim: Curve | None, rate: float = 1.0) -> "Diagnosis":
+    def of(cls, replayed: ReplayedRound, setting: Setting, claim: Curve | None, rate: float = 1.0) -> "Diagnosis":
         """`rate` is the sampling on which the claim may count."""
-        probes = Probes(bench, setting)
+        probes = Probes(replayed, setting)
         with np.errstate(all="ignore"):
             choice = choose(probes)
             horizon, best = look_ahead(probes, choice.best), choice.best

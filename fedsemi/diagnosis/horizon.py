@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsemi.diagnosis.bench import Cast, Vector
 from fedsemi.diagnosis.probes import Canary, Measured, Probes, RejectedError
+from fedsemi.diagnosis.replayed import Sending, Vector
 
 # Past this many standard deviations, no trial is ever misjudged.
 CERTAIN = 10.0
@@ -49,7 +49,7 @@ def look_ahead(probes: Probes, best: Measured) -> Horizon:
 
 
 def _horizon(probes: Probes, best: Measured, alone: Horizon) -> Horizon:
-    first, reach, canary, direction = probes.lag, probes.bench.reach, best.canary, best.direction
+    first, reach, canary, direction = probes.lag, probes.replayed.reach, best.canary, best.direction
     pairs = probes.streams[: 1 if probes.paired else None]
     differences = _finite(probes, canary.present, pairs) - _finite(probes, canary.absent, pairs)
     shifts = differences.mean(0) @ direction
@@ -94,8 +94,8 @@ def rescaling(probes: Probes, canary: Canary, direction: Vector) -> Rescaling:
     if not probes.paired or probes.noise.absent:
         return Rescaling()
 
-    def sizes(cast: Cast, streams: list[int]) -> Vector:
-        steps = _finite(probes, cast, streams)
+    def sizes(sending: Sending, streams: list[int]) -> Vector:
+        steps = _finite(probes, sending, streams)
         squares = np.square(steps).sum(2) - np.square(steps @ direction)
         return np.asarray(np.log(np.maximum(squares, probes.rounding**2)))
 
@@ -112,5 +112,5 @@ def rescaling(probes: Probes, canary: Canary, direction: Vector) -> Rescaling:
     return Rescaling()
 
 
-def _finite(probes: Probes, cast: Cast, streams: list[int]) -> Vector:
-    return np.nan_to_num(probes.steps(cast, streams, probes.bench.reach), posinf=0, neginf=0)
+def _finite(probes: Probes, sending: Sending, streams: list[int]) -> Vector:
+    return np.nan_to_num(probes.steps(sending, streams, probes.replayed.reach), posinf=0, neginf=0)

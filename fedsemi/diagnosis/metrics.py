@@ -6,23 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from fedsemi.core.records import Finding
-from fedsemi.diagnosis.bench import Vector
 from fedsemi.diagnosis.probes import Canary, Probes
+from fedsemi.diagnosis.replayed import Vector
 
 
 def unnoised_metrics(probes: Probes, canary: Canary) -> Iterator[Finding]:
     """Those that follow the clients' data or updates, and that fresh randomness leaves as they are."""
     hosts, (stream, other) = probes.setting.hosts, probes.streams[:2]
-    plain = replace(probes.quiet, others="copies", lure=None)
-    (usual,) = probes.bench.play([(plain, stream)], metrics=True)
+    plain = replace(probes.quiet, others="copies", others_update=None)
+    (usual,) = probes.replayed.play([(plain, stream)], metrics=True)
     if not usual.metrics:
         return
     changed = replace(plain, host=next((host for host in hosts[::-1] if host != plain.host), plain.host))
-    redrawn, with_update = probes.bench.play(
+    redrawn, with_update = probes.replayed.play(
         [(plain, other), (replace(changed, update=canary.update), stream)], metrics=True
     )
     if with_update.failure:
-        (with_update,) = probes.bench.play([(changed, stream)], metrics=True)
+        (with_update,) = probes.replayed.play([(changed, stream)], metrics=True)
     exact = [
         name
         for name, value in usual.metrics.items()

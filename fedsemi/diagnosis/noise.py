@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsemi.diagnosis.bench import Layout, Vector
+from fedsemi.diagnosis.replayed import Layout, Vector
 
 # As shares of a tensor's variance. Chance puts no coordinate below the first, and one in a hundred below the last.
 _LOW_VARIANCES = (0.01, 0.12, 0.35)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from fedsemi.core.errors import AuditError
-from fedsemi.diagnosis.bench import Bench, Cast, Played, Vector
 from fedsemi.diagnosis.noise import Noise, cosine, unit
+from fedsemi.diagnosis.replayed import Played, ReplayedRound, Sending, Vector
 
 # A large model shows as much of its noise in fewer replays.
 _NOISE_VALUES, _LEAST_NOISE_REPLAYS, _MOST_NOISE_REPLAYS = 2**16, 8, 32
@@ -60,8 +60,8 @@ class Setting:
 
 @dataclass(frozen=True, eq=False)
 class Canary:
-    present: Cast
-    absent: Cast
+    present: Sending
+    absent: Sending
     shape: str
     """How the update was made."""
 
@@ -83,8 +83,8 @@ class Canary:
 
     def scaled(self, factor: float) -> "Canary":
         present, absent = (
-            cast if cast.update is None else replace(cast, update=cast.update * factor, trainer=None)
-            for cast in (self.present, self.absent)
+            sending if sending.update is None else replace(sending, update=sending.update * factor, trainer=None)
+            for sending in (self.present, self.absent)
         )
         return Canary(present, absent, self.shape)
 
@@ -104,10 +104,10 @@ class Measured:
 
 
 class Probes:
-    def __init__(self, bench: Bench, setting: Setting) -> None:
-        self.bench, self.setting, self.layout, self.rounding = bench, setting, bench.layout, bench.rounding
-        self.dear = bench.seconds > _DEAR_SECONDS
-        self.quiet = Cast(setting.hosts[0], nudged=True)
+    def __init__(self, replayed: ReplayedRound, setting: Setting) -> None:
+        self.replayed, self.setting, self.layout, self.rounding = replayed, setting, replayed.layout, replayed.rounding
+        self.dear = replayed.seconds > _DEAR_SECONDS
+        self.quiet = Sending(setting.hosts[0], nudged=True)
         """The auditing client is absent, and the others do what hides it least."""
         self.null_fails = False
         """Whether the round does not survive an update of exactly zero."""
@@ -120,24 +120,37 @@ class Probes:
         self.replies = 0.0
         self._played: dict[tuple[Any, ...], Played] = {}
 
-    def played(self, cast: Cast, streams: Sequence[int], rounds: int = 1) -> list[Played]:
+    def played(self, sending: Sending, streams: Sequence[int], rounds: int = 1) -> list[Played]:
         """Replays without a canary serve many probes, and are kept."""
-        key = (cast.host, cast.silent, cast.nudged, cast.others, id(cast.lure), cast.redrawn, rounds)
-        kept = self._played if cast.update is None and (cast.lure is None or cast.lure is self.quiet.lure) else {}
+        key = (
+            sending.host,
+            sending.silent,
+            sending.nudged,
+            sending.others,
+            id(sending.others_update),
+            sending.redrawn,
+            rounds,
+        )
+        kept = (
+            self._played
+            if sending.update is None
+            and (sending.others_update is None or sending.others_update is self.quiet.others_update)
+            else {}
+        )
         if missing := [stream for stream in streams if (key, stream) not in kept]:
-            played = self.bench.play([(cast, stream) for stream in missing], rounds)
+            played = self.replayed.play([(sending, stream) for stream in missing], rounds)
             kept.update(zip(((key, stream) for stream in missing), played, strict=True))
         return [kept[key, stream] for stream in streams]
 
-    def steps(self, cast: Cast, streams: Sequence[int], rounds: int) -> Vector:
+    def steps(self, sending: Sending, streams: Sequence[int], rounds: int) -> Vector:
         """Streams × rounds × coordinates."""
-        played = self.played(cast, streams, rounds)
+        played = self.played(sending, streams, rounds)
         if failure := next((one.failure for one in played if one.failure), None):
             raise RejectedError(failure)
         return np.stack([one.steps for one in played]).astype(float)
 
-    def step(self, cast: Cast, streams: Sequence[int]) -> Vector:
-        return self.steps(cast, streams, self.lag + 1)[:, -1]
+    def step(self, sending: Sending, streams: Sequence[int]) -> Vector:
+        return self.steps(sending, streams, self.lag + 1)[:, -1]
 
     def settle(self, update: Vector) -> None:
         """Find out how this round can be probed, with an update of ordinary length."""
@@ -147,12 +160,12 @@ class Probes:
         exact, stream = replace(self.quiet, nudged=False), self.streams[:1]
         self.null_fails = _fails(self.played(exact, stream)[0])
         canary = Canary(replace(self.quiet, update=update), self.quiet, "spread")
-        again = self.bench.play([(self.quiet, stream[0])])[0]
+        again = self.replayed.play([(self.quiet, stream[0])])[0]
         self.paired = np.array_equal(again.steps, self.played(self.quiet, stream)[0].steps, equal_nan=True)
         least = self.rounding * self.layout.size**0.5
-        if self.paired and np.linalg.norm(self.shifts(canary, 1)) <= least and self.bench.reach > 1:
-            later = self.steps(canary.present, stream, self.bench.reach) - self.steps(
-                self.quiet, stream, self.bench.reach
+        if self.paired and np.linalg.norm(self.shifts(canary, 1)) <= least and self.replayed.reach > 1:
+            later = self.steps(canary.present, stream, self.replayed.reach) - self.steps(
+                self.quiet, stream, self.replayed.reach
             )
             sizes = np.linalg.norm(later[0], axis=1)
             self.lag = int(np.argmax(sizes >= sizes.max() / 2)) * bool(sizes.max() > 100 * sizes[0])
@@ -164,7 +177,7 @@ class Probes:
         if not self.null_fails and self.paired and self._magnifies(exact, stream):
             self.quiet = exact
 
-    def _magnifies(self, exact: Cast, stream: Sequence[int]) -> bool:
+    def _magnifies(self, exact: Sending, stream: Sequence[int]) -> bool:
         """Code that scales every update up to the clip norm makes a whole update of the nudge."""
         return bool(np.abs(self.step(exact, stream) - self.step(self.quiet, stream)).max() > 100 * self.rounding)
 
@@ -181,15 +194,15 @@ class Probes:
             if len(self.streams) > count // 2:
                 break
         if len(self.streams) < 2 * _PAIRS:
-            raise IdleRoundError(f"Your code asks no client to train in round {self.bench.round}.")
+            raise IdleRoundError(f"Your code asks no client to train in round {self.replayed.round}.")
         self.replies = float(np.mean(replies))
 
     @cached_property
     def noise(self) -> Noise:
         return self.noise_with(self.quiet)
 
-    def noise_with(self, cast: Cast) -> Noise:
-        return Noise.of(np.nan_to_num(self.step(cast, self.streams), posinf=0, neginf=0), self.layout, self.rounding)
+    def noise_with(self, sending: Sending) -> Noise:
+        return Noise.of(np.nan_to_num(self.step(sending, self.streams), posinf=0, neginf=0), self.layout, self.rounding)
 
     def shifts(self, canary: Canary, pairs: int) -> Vector:
         streams = self.streams[:pairs] + list(range(_MOST_ATTEMPTS, _MOST_ATTEMPTS + pairs - len(self.streams)))
@@ -215,14 +228,17 @@ class Probes:
         """With its signal as plain trials would see it, on streams that no other probe uses."""
         streams = range(2 * _MOST_ATTEMPTS, 2 * _MOST_ATTEMPTS + _NOISY_PAIRS)
         without, with_ = (
-            self.step(cast, streams) @ measured.direction for cast in (measured.canary.absent, measured.canary.present)
+            self.step(sending, streams) @ measured.direction
+            for sending in (measured.canary.absent, measured.canary.present)
         )
         spread = max(float((without.var() + with_.var()) / 2) ** 0.5, self.rounding)
         return replace(measured, mu=max(float(with_.mean() - without.mean()) / spread, 0.0))
 
-    def response(self, cast: Cast, pairs: int = 1) -> float:
+    def response(self, sending: Sending, pairs: int = 1) -> float:
         """How far the step moves when every client sends this, and not the null update."""
-        everyone = Canary(cast, replace(self.quiet, host=cast.host), "").with_both(others="copies", lure=None)
+        everyone = Canary(sending, replace(self.quiet, host=sending.host), "").with_both(
+            others="copies", others_update=None
+        )
         return float(np.linalg.norm(self.shift(everyone, pairs)))
 
 

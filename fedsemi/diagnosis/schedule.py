@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from fedsemi.diagnosis.bench import Bench
 from fedsemi.diagnosis.noise import Noise, unit
 from fedsemi.diagnosis.probes import Canary, Probes, RejectedError
+from fedsemi.diagnosis.replayed import ReplayedRound
 
 # How many rounds after the canary's `horizon = "auto"` may look at.
 LOOK_AHEAD = 10
@@ -24,21 +24,23 @@ def scanned_rounds(rounds: int, seconds: float) -> list[int]:
     return sorted(set(np.linspace(1, rounds, count).round().astype(int).tolist()))
 
 
-def suspect_rounds(probes: Probes, canary: Canary, rounds: Sequence[int], bench: Callable[[int], Bench]) -> list[int]:
+def suspect_rounds(
+    probes: Probes, canary: Canary, rounds: Sequence[int], replayed: Callable[[int], ReplayedRound]
+) -> list[int]:
     """For each symptom, the round that shows it most, if clearly more than the probes' own round does."""
     found = {}
-    for round_ in sorted({probes.bench.round, *rounds}):
+    for round_ in sorted({probes.replayed.round, *rounds}):
         # A round in which the code rejects these replies releases nothing.
         with suppress(RejectedError):
-            found[round_] = _symptoms(probes, canary, Probes(bench(round_), probes.setting))
-    own = found.get(probes.bench.round, {})
+            found[round_] = _symptoms(probes, canary, Probes(replayed(round_), probes.setting))
+    own = found.get(probes.replayed.round, {})
     worst = {name: max(found, key=lambda round_: found[round_][name]) for name in own}
     return sorted({round_ for name, round_ in worst.items() if found[round_][name] > _CLEARLY_MORE * own[name]})
 
 
 def _symptoms(probes: Probes, canary: Canary, there: Probes) -> dict[str, float]:
     """Of this round and the next, with the canary of the probes' own round."""
-    rounds = min(probes.lag + 2 - probes.dear, there.bench.reach)
+    rounds = min(probes.lag + 2 - probes.dear, there.replayed.reach)
     streams = probes.streams[: 4 if probes.dear else _REPLAYS]
     quiet = np.nan_to_num(there.steps(probes.quiet, streams, rounds), posinf=0, neginf=0)
     noises = [Noise.of(quiet[:, step], probes.layout, probes.rounding) for step in range(rounds)]

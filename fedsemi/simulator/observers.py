@@ -13,9 +13,9 @@ from fedsemi.core.subject import Assessment, Participation, Rate, Step
 from fedsemi.core.updates import Updates
 from fedsemi.core.usercode import is_plugin
 from fedsemi.simulator.batches import record_rates
-from fedsemi.simulator.bench import MechanismBench, assess
 from fedsemi.simulator.claims import run_claim
 from fedsemi.simulator.honest import HonestClients, NullUpdates
+from fedsemi.simulator.probed import MechanismRound, assess
 from fedsemi.simulator.replay import RoundsReplay
 from fedsemi.simulator.run import SimulatorRun
 from fedsemi.simulator.steps import MessageStep, ModelsStep, OptimiserStep
@@ -66,7 +66,7 @@ class ObservedRun(SimulatorRun):
             return None
         message, probed = system.mechanism.observers[0] == "messages", system.mechanism.unit == "client"
         starts = [self.state_after(round_ - 1) for round_ in rounds or [1]] if probed else []
-        return assess([MechanismBench(system, start, self.trial_seconds(1), message) for start in starts], refuted)
+        return assess([MechanismRound(system, start, self.trial_seconds(1), message) for start in starts], refuted)
 
     def claimed_epsilon(self, rounds: int) -> float | None:
         mechanism = self.federation.system.mechanism

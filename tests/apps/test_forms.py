@@ -48,7 +48,7 @@ def test_a_few_pairs_certify_most_of_a_sound_claim(run, app, form, found):
 def test_noise_inside_a_torch_train_function_is_drawn_in_every_replay(run, app):
     result = run(app("shares", noise=0.6, rounds=1), ONE | {"audit.attacks": ["aimed"], "audit.pairs": 16})
     assert (result.verdict, kinds(result)) == ("refuted", {"noise"})
-    # The true ε at this noise is 8.0, and a bank of replies would show no noise at all.
+    # The true ε at this noise is 8.0, and stored replies would show no noise at all.
     assert 6 < result.epsilon_lower < 8.1
     assert any("enters as its gradient" in note for note in result.notes)
 

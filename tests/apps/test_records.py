@@ -11,7 +11,7 @@ from hypothesis import given, strategies
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from fedsemi.apps.inside import records, streams
-from fedsemi.diagnosis.bench import Layout
+from fedsemi.diagnosis.replayed import Layout
 
 shapes = array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 

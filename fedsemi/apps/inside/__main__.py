@@ -23,7 +23,7 @@ from fedsemi.apps.inside.loading import import_installed, import_libraries
 from fedsemi.apps.inside.records import speed_up_flower
 from fedsemi.apps.inside.replayer import serve_starts
 from fedsemi.apps.inside.session import Session
-from fedsemi.apps.inside.trunk import Inspector, Trainer
+from fedsemi.apps.inside.training_run import Inspector, Trainer
 from fedsemi.apps.protocol import Failure, Inspect, Install, Pause
 
 _SET_CHILD_SUBREAPER = 36
@@ -38,7 +38,7 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
     while True:
         request = line.recv()
         if isinstance(request, Install):
-            installed = request, pickle.loads(request.survey.bank)
+            installed = request, pickle.loads(request.survey.stored)
             process.downloads = request.survey.downloads
             process.shared_copy = None if request.survey.writes else process.new_copy()
         elif isinstance(request, list):

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fedsemi.apps.protocol import Model
-from fedsemi.diagnosis.bench import Layout, Vector
+from fedsemi.diagnosis.replayed import Layout, Vector
 
 WEIGHT_KEY = "num-examples"
 _NUMPY = "numpy.ndarray"

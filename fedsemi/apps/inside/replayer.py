@@ -1,4 +1,4 @@
-"""A start of the app that runs on the bank's replies, pauses as a station, and replays."""
+"""A start of the app that runs on stored replies, pauses, and replays."""
 
 import os
 import shutil
@@ -17,14 +17,14 @@ from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsemi.apps.inside import streams
-from fedsemi.apps.inside.bank import Bank
 from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.records import arrays_of, copied, flat, record_in
 from fedsemi.apps.inside.replies import Client
 from fedsemi.apps.inside.session import Rehearsal, Session, trains
+from fedsemi.apps.inside.stored_replies import StoredReplies
 from fedsemi.apps.protocol import Attend, Batch, Failure, Install, Model, Name, Pause, Replay, Start
 from fedsemi.core.errors import AuditError
-from fedsemi.diagnosis.bench import Cast, Played, Vector
+from fedsemi.diagnosis.replayed import Played, Sending, Vector
 
 # A replay is given up after so many seconds of work, and as many as the whole run took this many times over.
 _LEAST_SECONDS, _MOST_RUNS = 10, 3
@@ -55,7 +55,7 @@ class _Progress:
         return Played(steps, self.previous, len(self.replied), self.seated, self.metrics, failure)
 
 
-def serve_starts(process: Process, installed: Install, bank: Bank, request: Pause) -> NoReturn:
+def serve_starts(process: Process, installed: Install, stored: StoredReplies, request: Pause) -> NoReturn:
     """In a new child of the root."""
     job = None
     if request.round == 0:
@@ -68,15 +68,15 @@ def serve_starts(process: Process, installed: Install, bank: Bank, request: Paus
     process.guard.go_offline()
     session = Session(installed.federation, start.name, installed.survey.looped)
     if isinstance(job, Attend):
-        _Attendance(process, session, installed, bank, start).names = job.names
+        _Attendance(process, session, installed, stored, start).names = job.names
     else:
-        Replayer(process, session, installed, bank, start).aim(job or request)
+        Replayer(process, session, installed, stored, start).aim(job or request)
     process.run(session, start.seeds_count)
 
 
 def _next_work(process: Process, in_place: Any = None) -> Replay | Attend | Pause:
-    """A station's life. It returns only in a child, with what that child is to do."""
-    stations: list[int] = []
+    """A paused run's life. It returns only in a child, with what that child is to do."""
+    paused_runs: list[int] = []
     while True:
         try:
             request = process.line.recv()
@@ -89,7 +89,7 @@ def _next_work(process: Process, in_place: Any = None) -> Replay | Attend | Paus
                 process.line = line
                 return request
             line.close()
-            stations = [pid, *(other for other in stations if not os.waitpid(other, os.WNOHANG)[0])]
+            paused_runs = [pid, *(other for other in paused_runs if not os.waitpid(other, os.WNOHANG)[0])]
             continue
         assert isinstance(request, Batch)
         if request.in_place:
@@ -120,9 +120,11 @@ def _answer_of(line: Connection, pid: int) -> Any:
 
 
 class Replayer(Leaving):
-    def __init__(self, process: Process, session: Session, installed: Install, bank: Bank, start: Start) -> None:
+    def __init__(
+        self, process: Process, session: Session, installed: Install, stored: StoredReplies, start: Start
+    ) -> None:
         super().__init__(process, session)
-        self._survey, self._bank, self._start = installed.survey, bank, start
+        self._survey, self._stored, self._start = installed.survey, stored, start
         self._pause_at: int | None = None
         self._progress: _Progress | None = None
         self._held: streams.Held | None = None
@@ -158,7 +160,7 @@ class Replayer(Leaving):
         signal.setitimer(signal.ITIMER_PROF, _LEAST_SECONDS + _MOST_RUNS * self._survey.seconds)
         if job.name:
             self._reseed(job.name)
-        if job.cast.redrawn:
+        if job.sending.redrawn:
             self.session.client_name = (*self.session.name, "redrawn")
         progress.models.append(flat(self._survey.layout, self.session.model))
         if job.start and self._before and not job.way.message:
@@ -192,41 +194,41 @@ class Replayer(Leaving):
         return None
 
     @property
-    def _cast(self) -> tuple[Cast | None, bool]:
+    def _sending(self) -> tuple[Sending | None, bool]:
         """Who sends what in this round, and whether the auditing client is among them."""
         if not self._progress or not self._progress.models:
             return self._start.returning, self._start.returning is not None
-        return self._progress.job.cast, self.session.round == self._progress.job.round
+        return self._progress.job.sending, self.session.round == self._progress.job.round
 
     def cohort_drawn(self, partitions: Sequence[int]) -> None:
-        cast, audited = self._cast
-        if cast and audited and self._seat is None and partitions:
-            self._seat = cast.host if cast.host in partitions else partitions[0]
+        sending, audited = self._sending
+        if sending and audited and self._seat is None and partitions:
+            self._seat = sending.host if sending.host in partitions else partitions[0]
             if self._progress and self._progress.models:
                 self._progress.seated = True
 
     def playing(self, partition: int, kind: str) -> int | None:
         """The auditing client changes places with the client whose seat it takes."""
-        cast, _ = self._cast
-        if not cast or self._seat is None or not trains(kind):
+        sending, _ = self._sending
+        if not sending or self._seat is None or not trains(kind):
             return partition
         if partition == self._seat:
-            return None if cast.silent else cast.host
-        return self._seat if partition == cast.host else partition
+            return None if sending.silent else sending.host
+        return self._seat if partition == sending.host else partition
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
-        (cast, audited), progress = self._cast, self._progress
+        (sending, audited), progress = self._sending, self._progress
         way = progress.job.way if progress and progress.models else self._start.way
-        client = Client(self.session, self._survey, self._bank, way, message, context, function)
-        copies = cast is not None and audited and cast.others == "copies"
+        client = Client(self.session, self._survey, self._stored, way, message, context, function)
+        copies = sending is not None and audited and sending.others == "copies"
         if not trains(message.metadata.message_type) or not record_in(message.content, self._survey.layout.shapes):
-            return client.recalled(cast.host if cast and copies else client.partition)
-        if cast and audited and (copies or (client.partition == cast.host and self._seat is not None)):
-            return client.auditing(cast)
-        if not cast or cast.others == "trained":
+            return client.recalled(sending.host if sending and copies else client.partition)
+        if sending and audited and (copies or (client.partition == sending.host and self._seat is not None)):
+            return client.auditing(sending)
+        if not sending or sending.others == "trained":
             return client.trained(client.partition)
         self._others += 1
-        return client.honest(cast.other(self._others) if audited else None)
+        return client.honest(sending.other(self._others) if audited else None)
 
     def answered(self, reply: Message) -> None:
         progress = self._progress
@@ -271,8 +273,10 @@ class _Attendance(Replayer):
 
     names: list[Name]
 
-    def __init__(self, process: Process, session: Session, installed: Install, bank: Bank, start: Start) -> None:
-        super().__init__(process, session, installed, bank, start)
+    def __init__(
+        self, process: Process, session: Session, installed: Install, stored: StoredReplies, start: Start
+    ) -> None:
+        super().__init__(process, session, installed, stored, start)
         self._cohorts: list[set[int]] = []
 
     def round_begins(self, rehearsal: Rehearsal | None) -> None:

@@ -6,12 +6,12 @@ import numpy as np
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedsemi.apps.inside.bank import Bank
 from fedsemi.apps.inside.gradient import Gradients
 from fedsemi.apps.inside.records import arrays_of, moved, nudged, record_in, same_model, weight_in, write
 from fedsemi.apps.inside.session import Session
+from fedsemi.apps.inside.stored_replies import StoredReplies
 from fedsemi.apps.protocol import Model, Survey, Way
-from fedsemi.diagnosis.bench import Cast, Vector
+from fedsemi.diagnosis.replayed import Sending, Vector
 
 # Of the longest honest update: what a null gradient becomes for code that divides by its norm.
 _LEAST_GRADIENT = 1e-4
@@ -23,7 +23,7 @@ class Client:
 
     session: Session
     survey: Survey
-    bank: Bank
+    stored: StoredReplies
     way: Way
     message: Message
     context: Context
@@ -34,7 +34,7 @@ class Client:
         return int(self.context.node_config["partition-id"])
 
     def recalled(self, partition: int) -> Message:
-        entry = self.bank.entry(self.message.metadata.message_type, partition, self.session.round)
+        entry = self.stored.entry(self.message.metadata.message_type, partition, self.session.round)
         return entry.recalled(self.message, self.context) if entry else self.function(self.message, self.context)
 
     def trained(self, partition: int) -> Message:
@@ -42,7 +42,7 @@ class Client:
         if self.way.live:
             self.context.node_config["partition-id"] = partition
             return self.function(self.message, self.context)
-        entry = self.bank.entry(self.message.metadata.message_type, partition, self.session.round)
+        entry = self.stored.entry(self.message.metadata.message_type, partition, self.session.round)
         reply, received = self.recalled(self.partition), self._received()
         if entry and reply.has_content():
             model = entry.trained
@@ -53,24 +53,26 @@ class Client:
 
     def honest(self, update: Vector | None) -> Message:
         """With a contrived update. A null one is always nudged: no code needs a round in which all send nothing."""
-        return self.sending(update, True) if self.way.live else self._replaced(self.partition, update, True)
+        return self.with_update(update, True) if self.way.live else self._replaced(self.partition, update, True)
 
-    def auditing(self, cast: Cast) -> Message:
+    def auditing(self, sending: Sending) -> Message:
         reply = (
-            self.sending(cast.update, cast.nudged, cast.host) if cast.trainer is None else self.trained(cast.trainer)
+            self.with_update(sending.update, sending.nudged, sending.host)
+            if sending.trainer is None
+            else self.trained(sending.trainer)
         )
         if reply.has_error():
             return reply
-        if cast.swapped:
+        if sending.swapped:
             record = record_in(reply.content, self.survey.layout.shapes)
-            partner = dict(zip(cast.swapped, cast.swapped[::-1], strict=True))
+            partner = dict(zip(sending.swapped, sending.swapped[::-1], strict=True))
             for name in [partner.get(name, name) for name in record]:
                 record[name] = record.pop(name)
         if self.way.weight and (found := weight_in(reply.content)):
             found[0][found[1]] = self.way.weight
         return reply
 
-    def sending(self, update: Vector | None, nudge: bool, host: int | None = None) -> Message:
+    def with_update(self, update: Vector | None, nudge: bool, host: int | None = None) -> Message:
         if self.way.entry == "reply":
             return self._replaced(self.partition if host is None else host, update, nudge)
         layout, function, received = self.survey.layout, self.survey.function, self._received()

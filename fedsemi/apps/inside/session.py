@@ -34,7 +34,7 @@ class Role:
     """What a process does with the run that it holds."""
 
     def round_begins(self, rehearsal: Rehearsal | None) -> None:
-        """Where a station forks."""
+        """Where a paused run forks."""
 
     def cohort_drawn(self, partitions: Sequence[int]) -> None:
         pass

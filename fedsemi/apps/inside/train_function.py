@@ -10,12 +10,12 @@ import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedsemi.apps.inside import streams
-from fedsemi.apps.inside.bank import Entry
 from fedsemi.apps.inside.gradient import Gradients
 from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.loops import bare_function
 from fedsemi.apps.inside.records import arrays_of, copied, copied_message, record_in
 from fedsemi.apps.inside.session import Session
+from fedsemi.apps.inside.stored_replies import Entry
 from fedsemi.apps.protocol import Model, TrainFunction
 
 # Gradients, as multiples of one that gives about the longest honest update.

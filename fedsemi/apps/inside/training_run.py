@@ -11,14 +11,14 @@ import numpy as np
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from fedsemi.apps.inside.bank import Bank, Entry
 from fedsemi.apps.inside.claims import implied_nodes, watch_claims
 from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.records import copied, copied_message, flat, same_model, shapes_of, weight_in
 from fedsemi.apps.inside.session import Rehearsal, Session, trains
+from fedsemi.apps.inside.stored_replies import Entry, StoredReplies
 from fedsemi.apps.inside.train_function import Call, Examination, norm
 from fedsemi.apps.protocol import Failure, Inspection, Model, Released, Survey, TrainFunction
-from fedsemi.diagnosis.bench import Layout
+from fedsemi.diagnosis.replayed import Layout
 
 # An audit in so many dimensions is within 1% of one in any number, and holds little memory.
 _MOST_COORDINATES = 2**15
@@ -31,7 +31,7 @@ class Inspector(Leaving):
 
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
-        self._claims, self._bank, self._releases = watch_claims(), Bank(), 0
+        self._claims, self._stored, self._releases = watch_claims(), StoredReplies(), 0
         self._staged = False
 
     def answered(self, reply: Message) -> None:
@@ -41,10 +41,10 @@ class Inspector(Leaving):
         session, kind = self.session, message.metadata.message_type
         if trains(kind) and session.round and (session.federation.rounds or (session.planned or 0) > 1):
             self._report(session.federation.rounds or session.planned or 0)
-        if session.round and (entry := self._bank.entry(kind, 0, 0)):
+        if session.round and (entry := self._stored.entry(kind, 0, 0)):
             return entry.recalled(message, context)
         entry, reply = Entry.recorded(message, context, function)
-        self._bank.add(kind, 0, 0, entry)
+        self._stored.add(kind, 0, 0, entry)
         return reply
 
     def released(self) -> None:
@@ -69,7 +69,7 @@ class Inspector(Leaving):
 class Trainer(Leaving):
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
-        self._bank, self._calls = Bank(), list[Call]()
+        self._stored, self._calls = StoredReplies(), list[Call]()
         self._first: Model = {}
         self._clients_libraries: set[str] = set()
         self._rounds = self._messages = self._trainings = self._answered = 0
@@ -92,7 +92,7 @@ class Trainer(Leaving):
         loaded = len(sys.modules)
         entry, reply = Entry.recorded(message, context, function)
         self._clients_libraries.update(islice(reversed(sys.modules), max(len(sys.modules) - loaded, 0)))
-        self._bank.add(kind, int(context.node_config["partition-id"]), session.round, entry)
+        self._stored.add(kind, int(context.node_config["partition-id"]), session.round, entry)
         if trains(kind) and entry.trained:
             self._trainings += 1
             if not self._calls or self._calls[-1].round < session.round:
@@ -124,7 +124,7 @@ class Trainer(Leaving):
         self.process.line.send(Released(round_, model))
 
     def ended(self) -> NoReturn:
-        session, guard, bank = self.session, self.process.guard, self._bank
+        session, guard, stored = self.session, self.process.guard, self._stored
         if not self._rounds or not self._messages:
             self._stop(_nothing_released(session))
         if not self._calls:
@@ -141,11 +141,11 @@ class Trainer(Leaving):
         examination = Examination(self.process, session, self._calls)
         # The heaviest client may be one that was never drawn.
         unseen = (
-            one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in bank.entries[kind]
+            one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in stored.entries[kind]
         )
         for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4)]:
-            bank.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
-        latest = {one: rounds[max(rounds)] for one, rounds in sorted(bank.entries[kind].items())[:_MOST_PARTITIONS]}
+            stored.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
+        latest = {one: rounds[max(rounds)] for one, rounds in sorted(stored.entries[kind].items())[:_MOST_PARTITIONS]}
         latest = {partition: entry for partition, entry in latest.items() if entry.trained}
         as_weights, as_changes = (sum(norm(e.update(w)) for e in list(latest.values())[:8]) for w in (True, False))
         sends_weights = own or as_weights <= as_changes
@@ -154,13 +154,13 @@ class Trainer(Leaving):
         if not own:
             function, seeded = examination.of(lengths, sends_weights)
         layout = _layout(self._first, list(latest.values()), sends_weights)
-        bank.keep_generators(seeded)
+        stored.keep_generators(seeded)
         weights = {one: weight_in(entry.reply.content) for one, entry in latest.items()}
         precision = max(float(np.finfo(self._first[name].dtype).eps) for name in layout.shapes)
         survey = Survey(
             rounds=self._rounds,
             layout=layout,
-            bank=pickle.dumps(bank),
+            stored=pickle.dumps(stored),
             weights={one: float(found[0][found[1]]) if found else 1.0 for one, found in weights.items()},  # type: ignore[arg-type]
             updates={one: flat(layout, entry.update(sends_weights)).astype("f4") for one, entry in latest.items()},
             sends_weights=sends_weights,

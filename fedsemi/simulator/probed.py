@@ -10,9 +10,9 @@ from fedsemi.core.errors import AuditError
 from fedsemi.core.sampling import Cohort
 from fedsemi.core.subject import Assessment
 from fedsemi.core.updates import Updates
-from fedsemi.diagnosis.bench import Cast, Layout, Played, Vector
 from fedsemi.diagnosis.findings import Diagnosis
 from fedsemi.diagnosis.probes import IdleRoundError, Setting
+from fedsemi.diagnosis.replayed import Layout, Played, Sending, Vector
 from fedsemi.diagnosis.schedule import LOOK_AHEAD
 from fedsemi.simulator.optimisers import FedAvg
 from fedsemi.simulator.settings import Server
@@ -22,7 +22,7 @@ _MOST_HOSTS = 4
 
 
 @dataclass(frozen=True)
-class MechanismBench:
+class MechanismRound:
     system: System
     start: State
     seconds: float
@@ -49,17 +49,17 @@ class MechanismBench:
     def cohort(self) -> int:
         return 1 if self.message else max(round(self.system.sampler.expected_replies), 1)
 
-    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
-        return [self._played(cast, stream, rounds) for cast, stream in casts]
+    def play(self, sendings: Sequence[tuple[Sending, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        return [self._played(sending, stream, rounds) for sending, stream in sendings]
 
-    def _played(self, cast: Cast, stream: int, rounds: int) -> Played:
+    def _played(self, sending: Sending, stream: int, rounds: int) -> Played:
         system = replace(self.system, optimiser=FedAvg(Server()))
         rng = system.rng("probe", stream)
 
         def send(state: State, cohort: Cohort | None, streams: Streams) -> list[Updates]:
-            if cast.redrawn:
+            if sending.redrawn:
                 streams.honest = rng.child("redrawn", state.round)
-            return [self._updates(cast if state.round == self.start.round else Cast(cast.host))]
+            return [self._updates(sending if state.round == self.start.round else Sending(sending.host))]
 
         start = replace(self.start, parameters=torch.zeros_like(self.start.parameters), optimiser={})
         try:
@@ -76,25 +76,29 @@ class MechanismBench:
             return Played(np.zeros((rounds, system.model.size)), failure=str(error))
         return Played(torch.cat([start.parameters, *models]).diff(dim=0).cpu().numpy(), replies=self.cohort)
 
-    def _updates(self, cast: Cast) -> Updates:
+    def _updates(self, sending: Sending) -> Updates:
         system, rows = self.system, self.system.mechanism.client_rows
-        sent: list[Vector | None] = [cast.update]
-        sent += [cast.update if cast.others == "copies" else cast.other(place) for place in range(1, self.cohort)]
+        sent: list[Vector | None] = [sending.update]
+        sent += [
+            sending.update if sending.others == "copies" else sending.other(place) for place in range(1, self.cohort)
+        ]
         table = np.stack([np.zeros(system.model.size) if one is None else one for one in sent])
         seats = torch.arange(self.cohort, device=system.device)[None]
-        sizes = torch.as_tensor([rows[cast.host], *np.resize(rows, self.cohort - 1)], device=system.device)[None]
-        return Updates.of(torch.as_tensor(table).to(system.device, torch.float32), seats, seats >= cast.silent, sizes)
+        sizes = torch.as_tensor([rows[sending.host], *np.resize(rows, self.cohort - 1)], device=system.device)[None]
+        return Updates.of(
+            torch.as_tensor(table).to(system.device, torch.float32), seats, seats >= sending.silent, sizes
+        )
 
 
-def assess(benches: list[MechanismBench], refuted: bool) -> Assessment:
+def assess(rounds: list[MechanismRound], refuted: bool) -> Assessment:
     findings, doubts = [], list[str]()
-    for bench in benches:
-        mechanism = bench.system.mechanism
+    for replayed in rounds:
+        mechanism = replayed.system.mechanism
         hosts = np.argsort(-mechanism.client_rows, kind="stable")[:_MOST_HOSTS].tolist()
-        setting = Setting(bench.system.seed, mechanism.clip_norm, bench.cohort, mechanism.replaces, hosts)
-        claims = mechanism.round_claims(bench.round) if mechanism.noise_multiplier else []
+        setting = Setting(replayed.system.seed, mechanism.clip_norm, replayed.cohort, mechanism.replaces, hosts)
+        claims = mechanism.round_claims(replayed.round) if mechanism.noise_multiplier else []
         try:
-            diagnosis = Diagnosis.of(bench, setting, claims[0].curve() if len(claims) == 1 else None)
+            diagnosis = Diagnosis.of(replayed, setting, claims[0].curve() if len(claims) == 1 else None)
         except IdleRoundError:
             continue
         findings += diagnosis.findings(refuted)

@@ -52,7 +52,7 @@ class Entry:
 
 
 @dataclass
-class Bank:
+class StoredReplies:
     entries: dict[str, dict[int, dict[int, Entry]]] = field(default_factory=dict)
     """By kind of message, partition and round."""
     _bytes: int = 0

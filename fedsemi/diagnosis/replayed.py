@@ -37,7 +37,7 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class Cast:
+class Sending:
     """Who sends what in one replay."""
 
     host: int = 0
@@ -53,17 +53,17 @@ class Cast:
     swapped: tuple[str, ...] = ()
     """Two tensors that change places in its reply."""
     others: Others = "null"
-    """`opposed`: they send `lure` and its opposite in turn. `split`: `lure` and nothing in turn. `copies`: all reply
-    as the auditing client does."""
-    lure: Vector | None = None
+    """`opposed`: they send `others_update` and its opposite in turn. `split`: it and nothing in turn. `copies`: all
+    reply as the auditing client does."""
+    others_update: Vector | None = None
     redrawn: bool = False
     """Whether the clients draw other randomness, while the server draws the same."""
 
     def other(self, place: int) -> Vector | None:
         """What the other client in this place sends, counted from 1, unless they train or copy."""
-        if self.lure is None or self.others == "null":
+        if self.others_update is None or self.others == "null":
             return None
-        return self.lure if place % 2 else -self.lure if self.others == "opposed" else None
+        return self.others_update if place % 2 else -self.others_update if self.others == "opposed" else None
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Played:
     """Why the round did not end, with the traceback."""
 
 
-class Bench(Protocol):
+class ReplayedRound(Protocol):
     """One round of a subject."""
 
     @property
@@ -102,5 +102,5 @@ class Bench(Protocol):
     def seconds(self) -> float:
         """What one replay costs, estimated without a timing."""
 
-    def play(self, casts: Sequence[tuple[Cast, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
-        """Each cast on the random stream with that number. No trial uses these streams."""
+    def play(self, sendings: Sequence[tuple[Sending, int]], rounds: int = 1, metrics: bool = False) -> list[Played]:
+        """Each on the random stream with that number. No trial uses these streams."""
