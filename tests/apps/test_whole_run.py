@@ -22,7 +22,7 @@ def test_a_budget_for_each_client_is_seen_to_be_spent(run_strategy, name):
 
 @pytest.mark.parametrize(
     ("name", "rounds"),
-    [("OneHiddenTurn", 1), pytest.param("SampledBudget", 1, marks=slow), pytest.param("Poisson", 10, marks=slow)],
+    [("OneHiddenTurn", 1), pytest.param("SampledBudget", 2, marks=slow), pytest.param("Poisson", 10, marks=slow)],
 )
 def test_turns_are_composed_only_where_they_are_independent(run_strategy, name, rounds):
     result = run_strategy(name, AIMED | {"training.rounds": 10, "privacy.epsilon": 6.0, "audit.pairs": 48})

@@ -60,11 +60,11 @@ def _frozen(known: streams.Held | None) -> streams.Held:
 
 def _child(process: Process, request: Any, installed: Any) -> NoReturn:
     try:
-        gc.enable()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if isinstance(request, Pause):
             serve_starts(process, installed[0], installed[1], request)
+        gc.enable()
         process.shared_copy, process.downloads = None, {}
         process.enter()
         process.guard.note_reads()

@@ -1,5 +1,6 @@
 """A start of the app that runs on stored replies, pauses, and replays."""
 
+import gc
 import os
 import shutil
 import signal
@@ -138,6 +139,9 @@ class Replayer(Leaving):
 
     def round_begins(self, rehearsal: Rehearsal | None) -> None:
         session, self._seat, self._others, self._held = self.session, None, 0, self._held if self._in_place else None
+        if not (self._progress and self._progress.models):
+            # A collection reorders objects, and generators are seeded by their order. So none runs at any other time.
+            gc.collect()
         while session.round == self._pause_at:
             self._held = self._held or streams.Held(self.process.held)
             self.process.line.send(None)
@@ -160,6 +164,7 @@ class Replayer(Leaving):
         signal.setitimer(signal.ITIMER_PROF, _LEAST_SECONDS + _MOST_RUNS * self._survey.seconds)
         if job.name:
             self._reseed(job.name)
+        gc.enable()
         if job.sending.redrawn:
             self.session.client_name = (*self.session.name, "redrawn")
         progress.models.append(flat(self._survey.layout, self.session.model))
@@ -282,6 +287,7 @@ class _Attendance(Replayer):
     def round_begins(self, rehearsal: Rehearsal | None) -> None:
         if len(self._cohorts) == len(self.names):
             self.ended()
+        gc.collect()
         self._reseed(self.names[len(self._cohorts)])
         self._cohorts.append(set())
 
