@@ -16,7 +16,7 @@ from fedsemi.diagnosis.replayed import Played
 _CHECKED = 2
 # After so many in place, one more is checked: state outside the strategy may change slowly.
 _RECHECKED_AFTER = 32
-_PAUSED_BYTES = 2**30
+_PAUSED_BYTES = 2**29
 _MOST_PAUSED = 24
 
 

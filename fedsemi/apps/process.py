@@ -32,6 +32,9 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     # The order of a set would otherwise differ between two processes.
     "PYTHONHASHSEED": "0",
+    # Or each of the many processes would keep the memory of the largest round that it has played.
+    "MALLOC_MMAP_THRESHOLD_": str(2**22),
+    "MALLOC_TRIM_THRESHOLD_": str(2**24),
     "PYTHONDONTWRITEBYTECODE": "1",
     "WANDB_MODE": "disabled",
     "COMET_START_ONLINE": "0",

@@ -146,6 +146,9 @@ class Survey:
     function: TrainFunction
     looped: bool
     """Whether a loop of Flower's runs each round, and sends on the model that it aggregates."""
+    evaluates_another: bool
+    """Whether such a loop sends clients another model to evaluate."""
+    claims: list[StatedClaim]
     messages: float
     """That clients answer in a round's training."""
     cohort: float
@@ -184,6 +187,8 @@ class Way:
     """What the auditing client reports in place of its host's `num-examples`."""
     message: bool = False
     """Whether the release is the auditing client's reply, as it leaves its mods."""
+    evaluated: bool = False
+    """Whether it is the model that clients are sent for evaluation, where that is another."""
 
 
 @dataclass(frozen=True, eq=False)

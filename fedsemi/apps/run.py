@@ -29,6 +29,8 @@ from fedsemi.diagnosis.schedule import LOOK_AHEAD, scanned_rounds, suspect_round
 # The chance that trials seat the auditing client more often than the app does.
 _RATE_ERROR = 1e-5
 _RETURNS = 16
+# Past the error of the probes.
+_CLEARLY_PAST = 1.1
 _QUIET = Sending(nudged=True)
 _CPU = torch.device("cpu")
 # By whether rounds are composed: the seconds of a core that pairs get, and the pairs that a tight bound needs.
@@ -204,7 +206,21 @@ class AppRun(TrainingRun):
                 "Nothing clips updates, so the canary was no longer than those that your own training gives. A longer "
                 f"one would refute the claim. If no data can give one, the claim may hold. {OUTSIDE_TRAIN}"
             )
+        if self.app.survey.evaluates_another and self._evaluation_leaks():
+            return (
+                "Your strategy sends clients another model to evaluate than the one that it releases. Probes find "
+                "that it shows more of one client than the claim allows. Make it from released models alone."
+            )
         return self._entering.doubt or next(filter(None, (one.doubt for one in diagnosed)), None)
+
+    def _evaluation_leaks(self) -> bool:
+        how = replace(self._entering, way=replace(self._entering.way, evaluated=True))
+        for round_ in sorted({1, self.app.survey.rounds}):
+            with suppress(IdleRoundError):
+                found = self._diagnose(round_, "models", how)
+                if found.choice.best.mu > _CLEARLY_PAST * found.allowed:
+                    return True
+        return False
 
     # Probes
 
@@ -235,7 +251,7 @@ class AppRun(TrainingRun):
         return Diagnosis.of(replayed, setting, self.description.curve, self._rate)
 
     def _reach(self, round_: int, way: Way) -> int:
-        reach = 1 if way.message else self.attack.horizon or LOOK_AHEAD + 1
+        reach = 1 if way.message or way.evaluated else self.attack.horizon or LOOK_AHEAD + 1
         return max(min(reach, self.app.survey.rounds - round_ + 1), 1)
 
     @cached_property

@@ -21,6 +21,7 @@ from fedsemi.apps.protocol import (
     Install,
     Model,
     Released,
+    StatedClaim,
     Survey,
     TooFewNodes,
     Train,
@@ -89,6 +90,8 @@ class AppSubject:
             survey = _outcome(self.root, Train(federation, (seed, "run")), (lambda: clients) if clients else None, keep)
         if not isinstance(survey, Survey):
             raise _too_few(survey, federation)
+        if self.description.claim.source == "app":
+            _refuse_if_several(survey.claims)
         reads.store(workspace.folder, survey.reads, self.code.contents.folder)
         installed = Install(federation, replace(survey, reads={}))
         hosts = sorted(survey.weights, key=lambda one: (-survey.weights[one], -np.linalg.norm(survey.updates[one])))
@@ -112,6 +115,16 @@ def _outcome(
         return answer
     finally:
         line.close()
+
+
+def _refuse_if_several(claims: list[StatedClaim]) -> None:
+    """A wrapper's claim and a mod's may stand side by side. Two of one kind leave it open which to test."""
+    alike = (claim for claim in claims if (claim.epsilon is None) == (claims[0].epsilon is None))
+    if len({(claim.noise_multiplier, claim.epsilon, claim.delta) for claim in alike}) > 1:
+        raise InputError(
+            "Your code changes its DP settings during the run, so no one claim can be read from it. State one: "
+            "privacy.epsilon for the whole run, or as privacy.noise_multiplier the least that any round has."
+        )
 
 
 def _too_few(found: TooFewNodes, federation: Federation) -> InputError:

@@ -30,6 +30,7 @@ def contents(folder):
 def test_the_apps_own_files_stay_as_they_were_and_replays_open_no_connection(run, app, tmp_path):
     with socket.create_server(("127.0.0.1", 0), backlog=500) as tracker:
         writes = "open('results.csv', 'w').write('new'); open('large.bin', 'ab').write(b'new')"
+        writes += "; __import__('os').mkdir(f'round-{server_round}')"
         calls = f"__import__('socket').socket().connect_ex({tracker.getsockname()})"
         guarded = f"{writes}\n        with __import__('contextlib').suppress(OSError):\n            {calls}"
         folder = app("numpy_only", in_each_round(guarded))
@@ -96,7 +97,8 @@ def test_trials_are_reused_only_while_all_that_the_app_read_is_the_same(run, app
     (package := tmp_path / "elsewhere" / "rates.py").parent.mkdir()
     monkeypatch.syspath_prepend(package.parent)
     monkeypatch.setenv("RATE", "1")
-    reads = "open('rate.json').read(); __import__('rates'); __import__('os').environ.get('RATE')"
+    reads = "open('rate.json').read(); __import__('pathlib').Path('optional').exists(); "
+    reads += "__import__('rates'); __import__('os').environ.get('RATE')"
     folder = app("numpy_only", in_each_round(reads), rounds=2)
     (folder / "rate.json").write_text("1"), package.write_text("RATE = 1")
     first = run(folder, LEAST)
@@ -108,6 +110,10 @@ def test_trials_are_reused_only_while_all_that_the_app_read_is_the_same(run, app
         with pytest.raises(InputError, match=f"{path.name} has changed"):
             run(folder, LEAST, out=first.folder)
         path.write_text(before)
+    (folder / "optional").touch()
+    with pytest.raises(InputError, match="optional has changed"):
+        run(folder, LEAST, out=first.folder)
+    (folder / "optional").unlink()
     monkeypatch.setenv("RATE", "2")
     with pytest.raises(InputError, match=r"\$RATE has changed"):
         run(folder, LEAST, out=first.folder)

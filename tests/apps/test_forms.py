@@ -73,6 +73,36 @@ def test_an_app_runs_on_as_many_nodes_as_it_asks_for(app):
         fedsemi.check(waiting, overrides={"data.clients": 12})
 
 
+def test_a_claim_that_changes_during_the_run_is_not_guessed(run, app):
+    second = "    strategy.noise_multiplier /= 2\n    strategy.start(grid, result.arrays, 2)"
+    with pytest.raises(InputError, match="changes its DP settings"):
+        run(app("numpy_only", ("numpy_only.py", "    assert result.arrays", second)))
+
+
+@slow
+@pytest.mark.parametrize(("kept", "verdict"), [("self.bare", "inconclusive"), ("arrays", "not-refuted")])
+def test_another_model_that_is_sent_for_evaluation_is_probed(run, app, kept, verdict):
+    strategy = f"""
+class FedAvg(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.bare, metrics = super().aggregate_train(server_round, replies)
+        return self.bare.copy(), metrics
+
+    def configure_evaluate(self, server_round, arrays, config, grid):
+        halved = ArrayRecord([array / 2 for array in {kept}.to_numpy_ndarrays()])
+        return [Message(RecordDict({{"arrays": halved}}), next(iter(grid.get_node_ids())), "evaluate")]
+
+    def aggregate_evaluate(self, server_round, replies):
+        return None
+
+@client.evaluate()
+def evaluate(message, context):
+    return Message(RecordDict(), reply_to=message)
+
+@client.train()"""
+    assert run(app("numpy_only", ("numpy_only.py", "@client.train()", strategy))).verdict == verdict
+
+
 def test_without_a_claim_the_key_to_set_is_named(app):
     with pytest.raises(InputError, match=r"--set privacy\.epsilon="):
         fedsemi.check(app("own_loop"))

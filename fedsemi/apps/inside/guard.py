@@ -69,6 +69,10 @@ class Guard:
             hub.HF_HUB_OFFLINE = True  # type: ignore[attr-defined]
         self.mute()
         time.sleep = lambda seconds: None
+        # Forks of one paused run share its files, so each but the first would find this already done.
+        for name in ("remove", "unlink", "rmdir", "rename", "replace"):
+            setattr(os, name, _forgiving(getattr(os, name), FileNotFoundError))
+        os.mkdir, shutil.rmtree = _forgiving(os.mkdir, FileExistsError), _forgiving(shutil.rmtree, FileNotFoundError)
         self._online = False
         if self._confined:
             landlock.forbid_connections()
@@ -84,18 +88,25 @@ class Guard:
         self._noting, look_up, outside = True, type(os.environ).__getitem__, dict(os.environ)
 
         def noting(environment: Any, key: Any) -> Any:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_filename.startswith("<frozen "):
-                frame = frame.f_back
-            file, value = frame.f_code.co_filename, environment._data.get(environment.encodekey(key))
-            own = isinstance(key, str) and not reads.is_installed(file) and not file.startswith(_FEDSEMI)
+            value = environment._data.get(environment.encodekey(key))
             # What the app has set itself is no input.
-            if own and outside.get(key) == (value if value is None else os.fsdecode(value)):
+            if _is_called_by_app() and outside.get(key) == (value if value is None else os.fsdecode(value)):
                 self._read.add(reads.VARIABLE + key)
             return look_up(environment, key)
 
         type(os.environ).__getitem__ = noting  # type: ignore[method-assign]
-        self._environment = outside
+        self._environment, status_of = outside, os.stat
+
+        def looking(path: Any, **options: Any) -> os.stat_result:
+            try:
+                return status_of(path, **options)
+            except FileNotFoundError:
+                # That a file is not there is read too, and no audit event tells of it.
+                if self._noting and _is_called_by_app() and not self._is_cached(Path(os.fsdecode(path)).absolute()):
+                    self._read.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
+                raise
+
+        os.stat = looking  # type: ignore[assignment]
 
     def record(self) -> dict[str, str]:
         """Of the user's own files, and not of their copies, which the app may have changed."""
@@ -202,6 +213,26 @@ def _was_read(path: Path) -> bool:
         status = path.stat()
         return stat.S_ISREG(status.st_mode) and status.st_atime > 0 and status.st_mtime == 1e9
     return False
+
+
+def _forgiving(function: Any, error: type[OSError]) -> Any:
+    def forgiving(*arguments: Any, **options: Any) -> None:
+        with suppress(error):
+            function(*arguments, **options)
+
+    return forgiving
+
+
+def _is_called_by_app() -> bool:
+    """Directly, or through the standard library."""
+    frame = sys._getframe(2)
+    while (
+        frame.f_back and (package := frame.f_globals.get("__name__", "").partition(".")[0]) in sys.stdlib_module_names
+    ):
+        if "importlib" in package:
+            return False
+        frame = frame.f_back
+    return not reads.is_installed(frame.f_code.co_filename) and not frame.f_code.co_filename.startswith(_FEDSEMI)
 
 
 def _announced(save: Callable[..., None]) -> Callable[..., None]:

@@ -36,7 +36,7 @@ def attach(session: Session) -> None:
         return composed
 
     def wait_for(original: Any, manager: Any, num_clients: int, timeout: int = 0) -> bool:
-        return len(manager.clients) >= num_clients or session.role.waits(num_clients)
+        return manager.num_available() >= num_clients or session.role.waits(num_clients)
 
     def fit_clients(original: Any, client_instructions: Any, *arguments: Any, **options: Any) -> Any:
         # The legacy Server sends its messages one by one.

@@ -249,8 +249,13 @@ class Replayer(Leaving):
         if (progress := self._progress) and progress.job.metrics and self.session.round == progress.job.round:
             progress.metrics[name] = np.asarray(value)
 
+    def other_model_sent(self, model: Model) -> None:
+        if (progress := self._progress) and progress.models and progress.job.way.evaluated:
+            progress.models.append(flat(self._survey.layout, model))
+            self._finish(progress)
+
     def released(self) -> None:
-        if (progress := self._progress) and progress.models:
+        if (progress := self._progress) and progress.models and not progress.job.way.evaluated:
             model = flat(self._survey.layout, self.session.model)
             progress.models.append(progress.models[0] if progress.job.way.message else model)
             if len(progress.models) > progress.job.rounds and not progress.job.metrics:

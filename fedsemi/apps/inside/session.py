@@ -56,6 +56,9 @@ class Role:
     def released(self) -> None:
         """`Session.model` is now the model after `Session.round`."""
 
+    def other_model_sent(self, model: Model) -> None:
+        """For evaluation, in a loop of Flower's."""
+
     def ended(self) -> NoReturn:
         raise NotImplementedError
 
@@ -145,6 +148,8 @@ class Session(Grid):
         same = same_model(model, self.model)
         if self.in_loop:
             self.looped &= same or not training
+            if not same and not training:
+                self.role.other_model_sent(model)
         elif training and (not same or not self.unreleased or node in self.trained):
             self.begin(model)
         elif self.unreleased and not same:

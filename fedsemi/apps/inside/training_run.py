@@ -71,6 +71,7 @@ class Trainer(Leaving):
         super().__init__(process, session)
         self._stored, self._calls = StoredReplies(), list[Call]()
         self._first: Model = {}
+        self._claims, self._evaluates_another = watch_claims(), False
         self._clients_libraries: set[str] = set()
         self._rounds = self._messages = self._trainings = self._answered = 0
         self._largest, self._moved = 1e-6, False
@@ -81,6 +82,9 @@ class Trainer(Leaving):
         if self.session.round == 1:
             self._first = self.session.model
             self.process.line.send(Released(0, self._first))
+
+    def other_model_sent(self, model: Model) -> None:
+        self._evaluates_another |= self.session.round > 0
 
     def playing(self, partition: int, kind: str) -> int | None:
         self._messages += trains(kind)
@@ -166,6 +170,8 @@ class Trainer(Leaving):
             sends_weights=sends_weights,
             function=function,
             looped=session.looped,
+            evaluates_another=self._evaluates_another and session.looped,
+            claims=list(dict.fromkeys(self._claims)),
             messages=self._messages / self._rounds,
             cohort=self._trainings / self._rounds,
             parameters=sum(values.size for values in self._first.values()),
