@@ -149,7 +149,8 @@ def _value_by_value(step: Step, rng: Rng) -> Aim:
         seen.append(step.views(canaries, count, rng.child(first)).nan_to_num(0, 0, 0).flatten().cpu())
         sent.append(canaries.flatten().cpu())
     canary, view = (torch.cat(parts)[:_FITTED_VALUES].double().numpy() for parts in (sent, seen))
-    edges = np.unique(np.quantile(np.abs(view), _BIN_SHARES))
+    # The zeros of a sparse release would take up the finest bins.
+    edges = np.unique(np.quantile(np.abs(view[view != 0] if view.any() else view), _BIN_SHARES))
     bins = np.searchsorted(edges, np.abs(view))
     products, squares = (np.bincount(bins, view * other, len(edges) + 1) for other in (canary, view))
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,6 +38,9 @@ class OneStep:
     def p_value(self, curve: Curve) -> float:
         return self.pairs.p_value(curve)
 
+    def noiseless(self) -> "OneStep":
+        return OneStep(self.pairs.noiseless())
+
 
 @dataclass(frozen=True)
 class Composed:
@@ -62,6 +65,10 @@ class Composed:
 
     def p_value(self, curve: Curve) -> float:
         return 1.0 if self.claimed_epsilon is None else composed_p_value(self.groups, self.claimed_epsilon, self.delta)
+
+    def noiseless(self) -> "Composed":
+        groups = [replace(group, pairs=[pairs.noiseless() for pairs in group.pairs]) for group in self.groups]
+        return replace(self, groups=groups)
 
 
 def is_steady(pairs: Pairs) -> bool:
