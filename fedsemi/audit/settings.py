@@ -28,16 +28,29 @@ def _insertion_rounds(value: Any) -> Any:
     return sorted(set(rounds))
 
 
+def _client(value: Any) -> Any:
+    if not (value is None or isinstance(value, str) or (type(value) is int and value >= 0)):
+        raise ValueError('should be a position counted from 0, a name in quotes, or "all"')
+    return value
+
+
 class CanarySettings(Table):
     """What the auditing client brings."""
 
     kind: str = "update"
     """`update`, `natural`, `mislabelled`, `outlier`, `crafted`, or a [plug-in](plugins.md) as `module:name`. By
     default `outlier` under `dp-sgd` and with loss attacks."""
+    client: Annotated[int | str | None, PlainValidator(_client)] = None
+    """Audit one of the data's [own clients](clients.md): a position from 0, or a name in quotes. `"all"` predicts what
+    each leaks, and audits the most exposed."""
     participation: Literal["once", "sampled"] = "once"
     """`once`: certainly in round τ and in no other. `sampled`: eligible in every round, like any client."""
     options: dict[str, Any] = Field(default={})
     """A plug-in canary's own settings."""
+
+    @property
+    def names_client(self) -> bool:
+        return isinstance(self.client, str) and self.client != "all"
 
 
 class Audit(Table):

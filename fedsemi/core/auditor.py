@@ -27,6 +27,8 @@ class Contribution:
     update: Tensor | None = None
     """1 × parameters. At record level, a negative per-example gradient."""
     data: Shards | None = None
+    client: int | None = None
+    """Where the data is one of the run's own clients', its position. It then leaves the honest cohort."""
 
 
 class Auditor:
@@ -69,8 +71,8 @@ class Auditor:
     def clip_norm(self, round_: int) -> float:
         raise self._lacks("a clip norm")
 
-    def chance(self, round_: int) -> float:
-        """The probability that an auditing client that is sampled like any other takes part in this round."""
+    def chance(self, round_: int, client: int | None = None) -> float:
+        """The probability that this client, or else a sampled auditing client, takes part in this round."""
         return self.sampling_rate
 
     def windows(self, round_: int) -> list[Window]:

@@ -11,7 +11,8 @@ _SPACED_ROUNDS = 3
 class Insertion:
     rounds: tuple[int, ...]
     """The rounds that the canary can be in."""
-    kind: Literal["fixed", "uniform", "sampled"] = "fixed"
+    kind: Literal["fixed", "uniform", "sampled", "each"] = "fixed"
+    """It is in the only one, in one at random, in those that draw it, or in all."""
 
     @property
     def round(self) -> int | None:

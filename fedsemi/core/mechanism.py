@@ -91,6 +91,8 @@ class Mechanism(Part):
     private: ClassVar[bool] = True
     correlated: ClassVar[bool] = False
     """Whether one round's noise comes back in later rounds. See `windows`."""
+    separates_turns: ClassVar[bool] = False
+    """Whether its claim rests on `training.min_separation`."""
     secret_memory: ClassVar[bool] = True
     """Whether its memory may hold what the releases do not show, such as noise drawn ahead. Each replay then makes
     that memory anew, from round 1."""
@@ -107,6 +109,8 @@ class Mechanism(Part):
     training: Training
     sampler: Sampler
     client_rows: NDArray[np.int64]
+    dimensions: int
+    """The trained parameters."""
 
     # Settings
 
@@ -139,6 +143,11 @@ class Mechanism(Part):
     def most_exposed(self, covers: Covers) -> NDArray[np.int64]:
         """The clients whom the worst claim is about. The auditing client takes the place of one."""
         return np.arange(self.sampler.population)
+
+    def worst_turns(self) -> list[int]:
+        """Where rounds share noise, those in which the run's claim lets a client do worst. It is audited with the same
+        update in all of them, since that leaks more than the rounds compose to."""
+        return []
 
     # A round
 

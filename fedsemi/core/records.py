@@ -43,3 +43,13 @@ class TrainingSummary(Record):
 class Finding(Record):
     kind: Literal["sensitivity", "noise", "carry-over", "repeated-noise", "metrics"]
     message: str
+
+
+class ExposedClient(Record):
+    """One of the data's own clients, in the round in which it is predicted to leak most."""
+
+    position: int
+    name: str | None = None
+    """Where the data names its clients, and the result may quote it."""
+    round: int
+    epsilon_predicted: float

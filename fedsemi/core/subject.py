@@ -131,6 +131,11 @@ class TrainingRun:
         """See `Candidates`."""
         raise NotImplementedError
 
+    @property
+    def clients(self) -> Shards:
+        """The data's own, for an audit of one of them. No attack is handed another's rows."""
+        raise NotImplementedError
+
     def trial_seconds(self, rounds: int) -> float:
         """What a trial of so many rounds costs, estimated from the scenario alone."""
         raise NotImplementedError
@@ -145,6 +150,10 @@ class TrainingRun:
 
     def participation(self, observer: Sees) -> Participation:
         raise NotImplementedError
+
+    def whole_run(self, observer: Sees) -> Step | None:
+        """Where rounds share noise, the run as one step, with the same canary in each of its turns."""
+        return None
 
     def claimed_epsilon(self, rounds: int) -> float | None:
         """Roughly, what would be claimed had the run ended after so many rounds. It is only plotted."""

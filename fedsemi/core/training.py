@@ -34,7 +34,11 @@ class Training(Table):
     clients_per_round: Annotated[Count, Field(le=MAX_CLIENTS)] = 10
     """The cohort's size, or its expected size under `poisson`. By default at most the population."""
     sampling: Sampling = "poisson"
-    """How a cohort is drawn. By default `fixed` under `distributed` and `cyclic` under `ftrl`."""
+    """How a cohort is drawn. By default `fixed` under `distributed` and `skellam`, and `cyclic` under `ftrl`, `blt`
+    and `banded`."""
+    min_separation: Annotated[Count, Field(le=MAX_CLIENTS)] | None = None
+    """`blt`, `banded`: the claim covers a client who returns after so many rounds. By default, and at most, what
+    `cyclic` gives: the population over the cohort."""
     local_epochs: Annotated[Count, Field(le=10_000)] | None = None
     """Passes over a client's data in each round: 1 unless `local_steps` is given."""
     local_steps: Annotated[Count, Field(le=1_000_000)] | None = None
@@ -43,6 +47,8 @@ class Training(Table):
     """Rows in a step; under `dp-sgd`, the expected size of a Poisson sample."""
     learning_rate: Positive = 0.1
     """The clients' learning rate."""
+    proximal_mu: Annotated[float, Field(ge=0)] = 0.0
+    """FedProx (Li et al. 2020): clients add μ/2 times their squared distance from the global model to their loss."""
     dropout: Share = 0.0
     """The share of sampled clients that fail to reply."""
 

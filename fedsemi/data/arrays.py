@@ -81,7 +81,7 @@ def array_dataset(
     notes = list(notes or ())
     x, y = _paired(features, labels, origin)
     training = len(x)
-    owners = None if clients is None else _owners(as_array(clients, "clients", origin), training, origin)
+    owners, names = (None, ()) if clients is None else _owners(as_array(clients, "clients", origin), training, origin)
     if test is not None:
         test_x, test_y = _paired(*test, f"{origin} (test part)")
         if (test_x.shape[1:], test_y.shape[1:]) != (x.shape[1:], y.shape[1:]):
@@ -91,7 +91,7 @@ def array_dataset(
             )
         x, y = np.concatenate([x, test_x]), np.concatenate([y, test_y])
     test_rows = None if test is None else np.arange(training, len(x))
-    return Dataset(_features(x, data, origin, notes), *_labels(y, data, origin), test_rows, owners, tuple(notes))
+    return Dataset(_features(x, data, origin, notes), *_labels(y, data, origin), test_rows, owners, tuple(notes), names)
 
 
 def as_array(values: Any, what: str, origin: str) -> NDArray[Any]:
@@ -150,7 +150,7 @@ def _labels(y: NDArray[Any], data: Data, origin: str) -> tuple[Labels, tuple[str
     return numeric_labels(y[:, 0].astype(np.float64), data, where, indices=True)
 
 
-def _owners(clients: NDArray[Any], rows: int, origin: str) -> Rows:
+def _owners(clients: NDArray[Any], rows: int, origin: str) -> tuple[Rows, tuple[str, ...]]:
     if clients.size != rows or clients.dtype == object:
         raise InputError(
             f"{origin} has {rows:,} training rows, and clients of shape {clients.shape} and type "
@@ -158,7 +158,8 @@ def _owners(clients: NDArray[Any], rows: int, origin: str) -> Rows:
         )
     if clients.dtype.kind == "f":
         _refuse_unless_finite(clients, "clients", origin)
-    return np.unique(clients.ravel(), return_inverse=True)[1]
+    names, owners = np.unique(clients.ravel(), return_inverse=True)
+    return owners, tuple(name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names)
 
 
 def _refuse_unless_finite(values: NDArray[Any], what: str, origin: str) -> None:

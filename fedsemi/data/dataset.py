@@ -43,3 +43,4 @@ class Dataset:
     """Each row's client, numbered from 0, where the source says."""
     notes: tuple[Note, ...] = ()
     """How the source was read, where a user might expect otherwise."""
+    owner_names: tuple[str, ...] = ()

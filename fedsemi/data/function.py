@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,8 @@ def _per_client(parts: Mapping[Any, Any], data: Data, origin: str) -> Dataset:
     features, labels = (np.concatenate(arrays) for arrays in zip(*held, strict=True))
     owners = np.repeat(np.arange(len(held)), [len(y) for _, y in held])
     notes = [Note(f"{len(pairs) - len(held):,} clients have no rows, and are left out.")] * (len(held) < len(pairs))
-    return array_dataset(features, labels, data, origin, owners, None, notes)
+    names = tuple(str(name) for name, (_, y) in pairs.items() if len(y))
+    return replace(array_dataset(features, labels, data, origin, owners, None, notes), owner_names=names)
 
 
 def _rows(part: Any, data: Data, origin: str) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -42,6 +42,8 @@ class Split:
     """Whether the data itself says which client holds each row."""
     notes: tuple[Note, ...] = ()
     """How the source was read, in sentences for its owner."""
+    client_names: tuple[str, ...] = ()
+    """By position, where the data names its clients."""
 
     def mock_clients(self, pool: Rows, count: int, rng: np.random.Generator) -> Partition:
         # A client too small to have given the auditor a row is still matched in its classes.
@@ -87,6 +89,7 @@ def split_dataset(dataset: Dataset, data: Data, seed: int) -> Split:
         strata,
         natural,
         (*dataset.notes, *notes),
+        dataset.owner_names if natural else (),
     )
 
 

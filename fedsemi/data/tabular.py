@@ -69,7 +69,8 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     labels, classes = _labels(table, label, data, numbers.get(label), titles[label], notes)
     if classes and label not in numbers and label not in textual:
         _refuse_misspelt(table, label, labels, classes)
-    owners = None
+    owners: Rows | None = None
+    names: list[str] = []
     if client is not None:
         owners, names = _names(table, client, "names no client", titles[client], notes)
         if client not in textual:
@@ -82,7 +83,7 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
             codes, texts = table.categories(index)
             notes += _twin_notes(titles[index], texts)
             columns.append(TextColumn(titles[index], codes))
-    return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes))
+    return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes), owner_names=tuple(names))
 
 
 def _titles(table: Table, label: int) -> list[Note]:

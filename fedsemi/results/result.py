@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 from zipfile import BadZipFile
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedsemi.core.claims import Covers, Sees
 from fedsemi.core.errors import InputError
 from fedsemi.core.insertion import round_name
 from fedsemi.core.notes import Note
-from fedsemi.core.records import Claim, Finding, Record, TrainingSummary
+from fedsemi.core.records import Claim, ExposedClient, Finding, Record, TrainingSummary
 from fedsemi.results.withheld import failure_note, old_note, without_metric_names
 from fedsemi.scenario.load import read_draft, read_stored
 from fedsemi.scenario.schema import Scenario
@@ -39,12 +39,27 @@ class Row(Record):
     epsilon_gaussian: float | None
     epsilon_ceiling: float | None
     auc: float | None = None
+    auc_interval: tuple[float, float] | None = None
+    """Two-sided, at the result's confidence, for this training run. Only independent trials have intervals."""
     tpr_at_fpr: dict[str, float | None] | None = None
+    tpr_intervals: dict[str, tuple[float, float] | None] | None = None
     accuracy: float | None = None
     """Of the training run's model after this round."""
     epsilon_predicted: float | None = None
     """The Gaussian reading that the canary's Mahalanobis distance predicts for `semi`."""
     tau_hit_rate: float | None = None
+
+
+class ClientTable(NamedTuple):
+    clients: NDArray[np.int64]
+    """Their positions."""
+    rounds: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    skew: NDArray[np.float64]
+    """The total variation between a client's labels and all clients'."""
+    update_norm: NDArray[np.float64]
+    """Clients × rounds, like the next."""
+    epsilon_predicted: NDArray[np.float64]
 
 
 class Private(Record):
@@ -54,6 +69,8 @@ class Private(Record):
     findings: list[Finding] = []
     errors: dict[str, Note] = {}
     """Of a sweep's failed cells, by their names."""
+    client_names: list[str] = []
+    """By position, with `canary.client`."""
 
 
 class Timing(Record):
@@ -92,6 +109,8 @@ class Result(Outcome):
     stopped_early: bool
     predicted_by_round: dict[int, float] | None = None
     """Under `rounds = "auto"`, the predictions from which the round was chosen."""
+    clients: list[ExposedClient] = []
+    """With `canary.client`: the one that was audited, and under "all" those predicted to follow it."""
     timing: Timing
     versions: dict[str, str]
     show_data: bool | None = None
@@ -113,8 +132,16 @@ class Result(Outcome):
             return self
         notes = [note.worded(show_data) for note in private.notes]
         findings = [finding if show_data else without_metric_names(finding) for finding in private.findings]
+        names = private.client_names if show_data else []
+        clients = [one.model_copy(update={"name": names[one.position] if names else None}) for one in self.clients]
         return self.model_copy(
-            update={"notes": notes, "findings": findings, "show_data": show_data, "private": private}
+            update={
+                "notes": notes,
+                "findings": findings,
+                "clients": clients,
+                "show_data": show_data,
+                "private": private,
+            }
         )
 
     def to_pass_on(self) -> Self:
@@ -145,6 +172,13 @@ class Result(Outcome):
             return None
         with _opened(scores_path(self.folder, None)) as saved:
             return saved[f"{AIMED}.rounds"], saved[f"{AIMED}.certified"], saved[f"{AIMED}.claimed"]
+
+    def client_table(self) -> ClientTable | None:
+        """With `canary.client`, what is predicted of each client in each round."""
+        if not self.clients:
+            return None
+        with _opened(scores_path(self.folder, self.rows[0].round)) as saved:
+            return ClientTable(*(saved[f"clients.{name}"] for name in ClientTable._fields))
 
     def canary_images(self, round_: int | None) -> NDArray[np.float32] | None:
         """Some rows of that insertion's canary, as rows × channels × height × width, if it is made of images."""

@@ -78,7 +78,7 @@ def _with_frozen_calibration(scenario: Scenario, stated: bool, folder: RunFolder
 class _Audit:
     def __init__(self, parts: Parts, folder: RunFolder, command: Command) -> None:
         self.scenario, self.subject, self.description = parts.scenario, parts.subject, parts.description
-        self.methods, self.command = parts.methods, command
+        self.methods, self.command, self.client_names = parts.methods, command, parts.client_names
         self.workspace, self.look = (
             FolderWorkspace(folder, command, self.scenario.seed),
             folder.look_number(self.scenario),
@@ -146,7 +146,9 @@ class _Audit:
             versions=_versions(),
             folder=self.workspace.folder.resolve(),
             private=Private(
-                notes=[*map(Note, (*notes, *self.notes)), *description.notes], findings=list(self.findings)
+                notes=[*map(Note, (*notes, *self.notes)), *description.notes],
+                findings=list(self.findings),
+                client_names=list(self.client_names),
             ),
             **self.fields,
         ).worded(scenario.report.show_data)

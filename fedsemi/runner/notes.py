@@ -25,6 +25,11 @@ def outcome_notes(
             "this run, but say little about a model that learns. Lower the learning rates or the noise."
         )
     yield from game_of(scenario).scope(scenario, claim)
+    if scenario.canary.client is not None and claim.covers == "round":
+        yield (
+            "The canary is one of the data's own clients. Its other turns are the same in both worlds, so this is what "
+            "one more round tells about it. Predicted figures are no bounds."
+        )
     ceiling = max(rows, key=lambda row: row.epsilon_lower).epsilon_ceiling
     if claim.epsilon is not None and ceiling is not None and ceiling < claim.epsilon:
         more = game_of(scenario).budget

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsemi.audit.methods.aimed.method import Aimed
+from fedsemi.audit.methods.clients import ClientTrials
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.audit.methods.one_run import OneRun
 from fedsemi.audit.methods.preparation import AuditorsPreparation, Preparation
@@ -14,6 +15,7 @@ from fedsemi.core.method import Method
 from fedsemi.core.notes import Note
 from fedsemi.core.subject import Description, Subject, TrainingRun
 from fedsemi.results.result import Plan
+from fedsemi.runner.clients import client_position
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.simulator import horizon_of, plugin_fingerprints, simulator_of, with_inputs
 from fedsemi.scenario.catalog import attack_kind, canary_kind, method_of
@@ -32,6 +34,9 @@ class Parts:
     subject: Subject
     fixed_canary: Canary | None = None
     """Where the subject brings its own."""
+    client: int | None = None
+    """The position that `canary.client` means, if it means one."""
+    client_names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, scenario: Scenario, origin: str, cache: InputCache) -> "Parts":
@@ -45,7 +50,10 @@ class Parts:
             own = own_code_subject(scenario, origin, cache)
             return cls(own.scenario, own)
         resolved, inputs = with_inputs(scenario, origin, cache)
-        return cls(resolved, simulator_of(resolved, inputs))
+        if resolved.canary.client is None:
+            return cls(resolved, simulator_of(resolved, inputs))
+        client = client_position(resolved, inputs.raw_split)
+        return cls(resolved, simulator_of(resolved, inputs), None, client, inputs.raw_split.client_names)
 
     @cached_property
     def description(self) -> Description:
@@ -112,7 +120,11 @@ def _trials(parts: Parts) -> Method:
     scenario, audit = parts.scenario, parts.scenario.audit
     stop_early = audit.stop_early and parts.description.curve is not None
     names = [attack.name for attack in parts.attacks]
-    return IndependentTrials(audit, names, parts.insertions, scenario.privacy.delta, scenario.seed, stop_early)
+    trials = IndependentTrials(audit, names, parts.insertions, scenario.privacy.delta, scenario.seed, stop_early)
+    if scenario.canary.client is None:
+        return trials
+    rounds, horizon = scenario.audited_rounds, horizon_of(scenario)
+    return ClientTrials(trials, parts.attacks, parts.client, rounds, horizon, scenario.sampled)
 
 
 def _one_run(parts: Parts) -> Method:

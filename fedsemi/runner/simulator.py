@@ -4,7 +4,6 @@ from fedsemi.core.errors import InputError
 from fedsemi.core.mechanism import Mechanism
 from fedsemi.core.sampling import Sampler
 from fedsemi.core.usercode import source_fingerprint, users_code_in
-from fedsemi.data.dataset import Rows
 from fedsemi.results.folders import short_hash
 from fedsemi.runner.folder import identity_of
 from fedsemi.runner.inputs import InputCache
@@ -50,7 +49,7 @@ def simulator_of(scenario: Scenario, inputs: Inputs) -> Simulator:
     privacy = scenario.privacy
     memory = checked_memory(scenario, inputs.fixed_bytes, inputs.model.size)
     check_ranges(scenario.settings())
-    noiseless = _noiseless(scenario, scenario.mechanism, inputs.raw_split.clients.sizes)
+    noiseless = _noiseless(scenario, scenario.mechanism, inputs)
     with users_code_in(noiseless):
         mechanism = with_noise(noiseless, privacy.noise_multiplier, privacy.target_epsilon)
         if plugins(scenario, "privacy"):
@@ -61,7 +60,7 @@ def simulator_of(scenario: Scenario, inputs: Inputs) -> Simulator:
 def noiseless_simulator(scenario: Scenario, inputs: Inputs) -> Simulator:
     """For those who borrow its clients' training alone. At record level, that still clips."""
     kind = scenario.mechanism if scenario.record_level else Plain
-    return _simulator(scenario, inputs, _noiseless(scenario, kind, inputs.raw_split.clients.sizes), {})
+    return _simulator(scenario, inputs, _noiseless(scenario, kind, inputs), {})
 
 
 def horizon_of(scenario: Scenario) -> int | None:
@@ -72,7 +71,7 @@ def plugin_fingerprints(scenario: Scenario) -> dict[str, str]:
     return {f"code of {spec}": source_fingerprint(spec, scenario.base_folder) for spec in plugins(scenario)}
 
 
-def _noiseless(scenario: Scenario, kind: type[Mechanism], client_rows: Rows) -> Mechanism:
+def _noiseless(scenario: Scenario, kind: type[Mechanism], inputs: Inputs) -> Mechanism:
     privacy, training = scenario.privacy, scenario.training
     return kind(
         options=mechanism_options(scenario),
@@ -82,7 +81,8 @@ def _noiseless(scenario: Scenario, kind: type[Mechanism], client_rows: Rows) -> 
         replaces=scenario.replaces,
         training=training,
         sampler=Sampler(training.sampling, scenario.data.clients, training.clients_per_round, training.dropout),
-        client_rows=client_rows,
+        client_rows=inputs.raw_split.clients.sizes,
+        dimensions=inputs.model.size,
     )
 
 

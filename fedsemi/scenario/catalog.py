@@ -12,12 +12,15 @@ from fedsemi.core.mechanism import Mechanism
 from fedsemi.core.usercode import is_spec, load_object
 from fedsemi.core.view import View
 from fedsemi.simulator.mechanisms.adaptive import Adaptive
+from fedsemi.simulator.mechanisms.banded import Banded
+from fedsemi.simulator.mechanisms.blt import Blt
 from fedsemi.simulator.mechanisms.central import Central
 from fedsemi.simulator.mechanisms.distributed import Distributed
 from fedsemi.simulator.mechanisms.dp_sgd import DpSgd
 from fedsemi.simulator.mechanisms.ftrl import Ftrl
 from fedsemi.simulator.mechanisms.local import Local
 from fedsemi.simulator.mechanisms.plain import Plain
+from fedsemi.simulator.mechanisms.skellam import Skellam
 
 # By table, the key that may name plug-ins.
 PLUGIN_TABLES = {"privacy": "mechanism", "audit": "attacks", "canary": "kind"}
@@ -36,7 +39,10 @@ MECHANISMS: dict[str, type[Mechanism]] = {
     "adaptive": Adaptive,
     "local": Local,
     "distributed": Distributed,
+    "skellam": Skellam,
     "ftrl": Ftrl,
+    "blt": Blt,
+    "banded": Banded,
     "dp-sgd": DpSgd,
 }
 

@@ -31,6 +31,7 @@ def problems(scenario: Scenario) -> Iterator[Problem]:
         yield from _cohort(scenario)
         yield from list(option_problems(scenario)) or _mechanism(scenario)
         yield from _attacks(scenario)
+        yield from _own_client(scenario)
         if scenario.compute.device == "cpu" and scenario.compute.gpus_per_worker:
             yield Problem("compute.gpus_per_worker", 'compute.device is "cpu". Remove one of the two.')
     yield from game.problems(scenario)
@@ -128,6 +129,20 @@ def _attacks(scenario: Scenario) -> Iterator[Problem]:
                 "audit.attacks",
                 '"semi-paper" needs a cohort (at record level, a batch) of at least 2. Use "semi".',
             )
+
+
+def _own_client(scenario: Scenario) -> Iterator[Problem]:
+    if scenario.canary.client is None:
+        return
+    conflicts = {
+        "is for the built-in system. Remove it, or [flower].": scenario.flower.in_use,
+        f'audits a whole client, and "{scenario.privacy.mechanism}" protects one record. Use a client-level mechanism, '
+        'or for the most exposed record, canary.kind = "outlier".': scenario.record_level,
+        "brings its own rows, so it cannot stand beside canary.kind. Keep one.": scenario.canary.kind != "natural",
+        'needs independent trials. Use audit.game = "replay" or "full".': game_of(scenario).method != "trials",
+        '"aimed" brings a canary of its own. Add "semi" to audit.attacks.': scenario.audit.attacks == ["aimed"],
+    }
+    yield from (Problem("canary.client", message) for message, found in conflicts.items() if found)
 
 
 def _units_in_a_step(scenario: Scenario) -> int:

@@ -26,17 +26,20 @@ def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
         sampling=scenario.mechanism.samplings[0],
         local_epochs=None if scenario.training.local_steps else 1,
     )
+    if scenario.mechanism.separates_turns:
+        training = training.with_defaults(min_separation=max(data.clients // training.clients_per_round, 1))
     optimizer = scenario.server.optimizer
     server = scenario.server.with_defaults(
         learning_rate=_SERVER_RATES[optimizer], momentum=0.0 if optimizer == "fedadagrad" else 0.9
     )
     needs_data = any(view.observes == "losses" for view in scenario.views.values())
+    kind = "outlier" if scenario.record_level or needs_data else "update"
     tables = {
         "data": data,
         "training": training,
         "server": server,
         "privacy": _privacy(scenario, training),
-        "canary": scenario.canary.with_defaults(kind="outlier" if scenario.record_level or needs_data else "update"),
+        "canary": scenario.canary.with_defaults(kind=kind if scenario.canary.client is None else "natural"),
         "audit": _audit(scenario),
     }
     return scenario.model_copy(update=tables)

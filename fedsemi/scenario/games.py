@@ -70,6 +70,7 @@ class Replay(Game):
     def defaults(self, scenario: Scenario) -> dict[str, Any]:
         defaults, audit, canary = super().defaults(scenario), scenario.audit, scenario.canary
         worst_case = (canary.kind == "update" or not canary.states("kind")) and not scenario.flower.in_use
+        worst_case = worst_case and canary.client is None
         attacks = audit.attacks if audit.states("attacks") or not worst_case else ["semi", "aimed"]
         # Under `replace`, pairs reach half the sensitivity, and independent trials are the tighter.
         if "aimed" in attacks and not scenario.replaces:

@@ -27,7 +27,7 @@ def plugins(scenario: Scenario, *tables: str) -> list[str]:
 def options_for(scenario: Scenario, table: str, kind: Any) -> Table:
     """A built-in part ignores `options`, so that one sweep can hold it beside a plug-in."""
     settings, declared = getattr(scenario, table), kind.Options.model_fields
-    keys = {key: value for key, value in settings if key in MechanismOptions.model_fields}
+    keys = {key: value for key, value in settings if key in MechanismOptions.model_fields and value is not None}
     given = keys | (settings.options if plugins(scenario, table) else {})
     options: Table = kind.Options.model_validate({key: value for key, value in given.items() if key in declared})
     return options

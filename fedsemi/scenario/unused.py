@@ -30,6 +30,7 @@ def idle_keys(scenario: Scenario) -> set[str]:
         tuple(options): False,
         **{_options(scenario, table): bool(plugins(scenario, table)) for table in PLUGIN_TABLES},
         ("training.sampling",): not own_code,
+        ("training.min_separation",): mechanism.separates_turns and not own_code,
         ("privacy.covers",): own_code,
         ("audit.pairs", "audit.observer"): "aimed" in scenario.audit.attacks,
         ("audit.canaries",): game.budget == "canaries",

@@ -83,6 +83,24 @@ class CanaryClient(AuditingClient):
 
 
 @dataclass(frozen=True)
+class OwnSeat(CanaryClient):
+    """One of the run's own clients, the only host. It is not among the honest ones too, and never its own stand-in."""
+
+    def certain_seat(self, cohort: Cohort, seated: Tensor, rng: Rng) -> tuple[Cohort, Cohort]:
+        own = (cohort.clients == self.hosts[0]) & seated[:, None]
+        if self.sampler.scheme != "poisson":
+            own[:, 0] |= seated & ~own.any(1)
+        return Cohort(cohort.clients, cohort.replied & ~own), Cohort(self.hosts.expand(len(own), 1), seated[:, None])
+
+    def updates(self, state: State, seat: Cohort, present: bool, honest: HonestClients, rng: Rng) -> Updates:
+        if not present and self.replaces:
+            possible = self.sampler.possible(state.round + 1, rng.device)
+            if len(others := possible[possible != self.hosts[0]]):
+                seat = Cohort(others[rng.integers(len(others), *seat.clients.shape)], seat.replied)
+        return super().updates(state, seat, present, honest, rng)
+
+
+@dataclass(frozen=True)
 class CanaryHolder(AuditingClient):
     """At record level, it holds a client's records and the canary, and samples and noises afresh in each trial."""
 

@@ -56,8 +56,8 @@ class SimulatorAuditor(Auditor):
     def clip_norm(self, round_: int) -> float:
         return float(self._system.mechanism.current_clip_norm(self._seen_before(round_).mechanism))
 
-    def chance(self, round_: int) -> float:
-        return self._system.sampler.chance(int(self._unit.hosts[0]), round_)
+    def chance(self, round_: int, client: int | None = None) -> float:
+        return self._system.sampler.chance(int(self._unit.hosts[0]) if client is None else client, round_)
 
     def windows(self, round_: int) -> list[Window]:
         return self._system.mechanism.windows(round_)
@@ -122,7 +122,7 @@ class SimulatorAuditor(Auditor):
             for _ in range(steps):
                 outputs = functional_call(module, model.named((start + update)[0]), features)
                 (gradient,) = torch.autograd.grad(model.loss(outputs, labels).sum(), update, create_graph=True)
-                update = update - local.learning_rate * whole / steps * gradient
+                update = update - local.learning_rate * whole / steps * (gradient + local.proximal_mu * update)
             return update * self.weights(round_, update, rows)
 
         return update_of

@@ -26,6 +26,7 @@ class LocalTraining:
     schedule: Schedule
     learning_rate: float
     privacy: StepPrivacy | None = None
+    proximal_mu: float = 0.0
 
     @property
     def gradient_step(self) -> "LocalTraining":
@@ -55,7 +56,7 @@ class LocalTraining:
                 batches = poisson_batches(*plan, rng, extra and extra.for_clients(members))
             else:
                 batches = shuffled_batches(*plan, rng)
-            trained = self.trainer.descend(start, batches, self.learning_rate, self.privacy, rng)
+            trained = self.trainer.descend(start, batches, self.learning_rate, self.privacy, rng, self.proximal_mu)
             updates.index_copy_(0, members, trained.sub_(start))
         return updates
 

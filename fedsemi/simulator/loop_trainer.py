@@ -17,6 +17,7 @@ from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
 from fedsemi.simulator.batches import Batch
+from fedsemi.simulator.trainer import pull
 
 # A convolution uses each weight many times, and autograd costs a millisecond whatever it computes.
 _SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 1e-3
@@ -39,14 +40,15 @@ class LoopTrainer:
         rate: float,
         privacy: StepPrivacy | None,
         rng: Rng | None,
+        proximal_mu: float = 0.0,
     ) -> Tensor:
         (parameters,) = start
         with self._running(start.device, rng), torch.enable_grad():
             if privacy:
                 assert rng is not None
-                trained = self._private_steps(parameters, batches, rate, privacy, rng)
+                trained = self._private_steps(parameters, batches, rate, privacy, rng, proximal_mu)
             else:
-                trained = self._plain_steps(parameters, batches, rate)
+                trained = self._plain_steps(parameters, batches, rate, proximal_mu)
         return torch.cat([tensor.detach().reshape(1, -1) for tensor in trained], 1)
 
     @torch.no_grad()
@@ -59,18 +61,20 @@ class LoopTrainer:
                 results.append(forward(features.clone() if self.model.code else features).clone())
         return torch.stack(results)
 
-    def _plain_steps(self, parameters: Tensor, batches: Iterable[Batch], rate: float) -> list[Tensor]:
+    def _plain_steps(self, parameters: Tensor, batches: Iterable[Batch], rate: float, mu: float) -> list[Tensor]:
         forward, trained = self._own_copy(parameters, training=True)
+        anchors = self.model.named(parameters).values()
         for batch in batches:
             # A lone client's shuffled batches have no padding.
             loss = self._mean_loss(forward(batch.features[0]), batch.labels[0])
             gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+            pull(trained, anchors, rate * mu)
             with torch.no_grad():
                 torch._foreach_add_(trained, gradients, alpha=-rate)
         return trained
 
     def _private_steps(
-        self, parameters: Tensor, batches: Iterable[Batch], rate: float, privacy: StepPrivacy, rng: Rng
+        self, parameters: Tensor, batches: Iterable[Batch], rate: float, privacy: StepPrivacy, rng: Rng, mu: float
     ) -> list[Tensor]:
         from opacus.optimizers import DPOptimizer
 
@@ -78,7 +82,7 @@ class LoopTrainer:
         module.train()
         # Not make_private: it takes the sample rate and the divisor from the data, canary included.
         sample = (by_hooks if self.model.hooks_work else row_by_row)(module, self.model.loss)
-        trained = trained_parameters(module)
+        trained, anchors = trained_parameters(module), self.model.named(parameters).values()
         optimiser = DPOptimizer(
             torch.optim.SGD(trained, lr=rate),
             noise_multiplier=privacy.noise_multiplier,
@@ -94,6 +98,7 @@ class LoopTrainer:
                 gradient, sampled = batch.planted
                 for tensor, part in zip(trained, self.model.named(sampled[:, None] * gradient).values(), strict=True):
                     tensor.grad_sample = torch.cat([tensor.grad_sample, part])  # type: ignore[attr-defined]
+            pull(trained, anchors, rate * mu)
             optimiser.step()
         return trained
 

@@ -59,25 +59,35 @@ class ObservedRun(SimulatorRun):
         hits = int(rng.poisson_subsets(sizes, record_rates(sizes, schedule.batch_size))[1].sum())
         return replace(client, seen=True, steps=schedule.steps(rows), step_rate=_rate(hits, len(sizes) * rows))
 
+    def whole_run(self, observer: Sees) -> Step | None:
+        allowed = self.federation.system.mechanism.worst_turns()
+        if not allowed or observer != "models" or self.unit.trains_in_replays:
+            return None
+        # A sampler that gives a client more turns than the claim allows for must be caught.
+        turns = max(allowed, self.participation(observer).rounds, key=len)
+        return self._in_rounds(Insertion(tuple(turns), "each"), returning=False)
+
     def claimed_epsilon(self, rounds: int) -> float | None:
         mechanism = self.federation.system.mechanism
         claim = run_claim(replace(mechanism, training=mechanism.training.model_copy(update={"rounds": rounds})))
         return claim.epsilon(mechanism.delta, _ROUGHLY) if claim else None
 
     def _models(self, round_: int, returning: bool) -> Step:
-        auditor, system = self.auditor, self.federation.system
-        released = auditor.released(round_, auditor.last_round(round_, self.plan.horizon))
+        return self._in_rounds(Insertion((round_,)), returning)
+
+    def _in_rounds(self, insertion: Insertion, returning: bool) -> Step:
+        auditor, system, round_ = self.auditor, self.federation.system, insertion.rounds[0]
+        released = auditor.released(round_, auditor.last_round(insertion.rounds[-1], self.plan.horizon))
         weights: dict[int, float] = {}
-        for window, steps in auditor.seen_windows(released, round_):
-            for place, weight in steps.items():
-                weights[place] = weights.get(place, 0.0) + weight * window.weight(round_) / window.noise
+        for turn in insertion.rounds:
+            for window, steps in auditor.seen_windows(released, turn):
+                for place, weight in steps.items():
+                    weights[place] = weights.get(place, 0.0) + weight * window.weight(turn) / window.noise
         released = released[: max(weights) + 2]
         played = range(released[0] + 1, released[-1] + 1)
         # At record level the other clients' noise is part of every release, so they train.
-        honest = {
-            at: self.honest(at, Insertion((round_,)), len(played)) for at in played if self.unit.trains_in_replays
-        }
-        replay = self._replay(round_, released, honest, returning)
+        honest = {at: self.honest(at, insertion, len(played)) for at in played if self.unit.trains_in_replays}
+        replay = replace(self._replay(round_, released, honest, returning), insertion=insertion)
         seconds = self._seconds(replay, len(played))
         step = ModelsStep(replay, self._length(round_), seconds, auditor.sums(released, set(weights), 1.0), weights)
         public = system.mechanism.correlated and not system.mechanism.secret_memory

@@ -42,7 +42,8 @@ class RoundsReplay:
             if place is None:
                 cohort, seat = self.auditing.sampled_seat(cohort)
             elif round_ in rounds:
-                cohort, seat = self.auditing.certain_seat(cohort, place == rounds.index(round_), streams.sampling)
+                seated = (place == rounds.index(round_)) | (self.insertion.kind == "each")
+                cohort, seat = self.auditing.certain_seat(cohort, seated, streams.sampling)
             else:
                 return [honest.updates(state, cohort, streams.honest)]
             return [

@@ -73,6 +73,10 @@ class SimulatorRun(TrainingRun):
     def candidates(self, count: int) -> Shards:
         return self._mocks(self._split.candidates, count, "candidates")
 
+    @property
+    def clients(self) -> Shards:
+        return self._clients
+
     def trial_seconds(self, rounds: int) -> float:
         trained = self._system.sampler.size if self.from_start else self.unit.trains_in_replays
         return rounds * (self.vector_seconds + trained * self.client_seconds)

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from fedsemi.core.settings import Count, Positive, Probability, Share, Table, Whole
 from fedsemi.simulator.mechanisms.adaptive import AdaptiveOptions
-from fedsemi.simulator.mechanisms.distributed import DistributedOptions
+from fedsemi.simulator.mechanisms.banded import BandedOptions
+from fedsemi.simulator.mechanisms.skellam import SkellamOptions
 
 
 class Server(Table):
@@ -41,8 +42,8 @@ class Mean(Table):
 
 class _AnyMechanism(Table):
     mechanism: str = "central"
-    """`none`, `central`, `adaptive`, `local`, `distributed`, `ftrl`, `dp-sgd` (record level), or a
-    [plug-in](plugins.md) as `module:name`."""
+    """`none`, `central`, `adaptive`, `local`, `distributed`, `skellam`, `ftrl`, `blt`, `banded`, `dp-sgd` (record
+    level), or a [plug-in](plugins.md) as `module:name`."""
     clip_norm: Positive = 0.5
     """The bound on an update's norm, or on a gradient's under `dp-sgd`. Where `adaptive` starts."""
     noise_multiplier: Annotated[float, Field(ge=0, le=1e6)] | None = None
@@ -61,7 +62,7 @@ class _AnyMechanism(Table):
     """A plug-in mechanism's own settings."""
 
 
-class MechanismOptions(DistributedOptions, AdaptiveOptions):
+class MechanismOptions(BandedOptions, SkellamOptions, AdaptiveOptions):
     """The built-in mechanisms' own settings, which are keys of `[privacy]` itself."""
 
 

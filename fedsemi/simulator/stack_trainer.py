@@ -3,8 +3,9 @@
 Activations are indexed as clients × features × rows.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from fedsemi.core.rng import Rng
 from fedsemi.core.workspace import SECONDS_PER_CALL, SECONDS_PER_VALUE
 from fedsemi.models.model import Model, cross_entropy, squared_error
 from fedsemi.simulator.batches import Batch
+from fedsemi.simulator.trainer import pull
 
 # A group's batches and parameters should stay in a CPU's cache, and should fill a GPU.
 _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
@@ -52,12 +54,14 @@ class StackTrainer:
         rate: float,
         privacy: StepPrivacy | None,
         rng: Rng | None,
+        proximal_mu: float = 0.0,
     ) -> Tensor:
         # For one client a step is mostly the overhead of its calls, which inference mode cuts.
         with torch.inference_mode():
-            tensors = [part.clone(memory_format=torch.contiguous_format) for part in self._tensors(start)]
+            anchors = self._tensors(start)
+            tensors = [part.clone(memory_format=torch.contiguous_format) for part in anchors]
             for batch in batches:
-                self._step(tensors, batch, rate, privacy, rng)
+                self._step(tensors, batch, rate, privacy, rng, partial(pull, tensors, anchors, rate * proximal_mu))
         return torch.cat([tensor.flatten(1) for tensor in tensors], 1)
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
@@ -70,13 +74,20 @@ class StackTrainer:
         return [torch.atleast_3d(part) for part in self.model.named(flat).values()]
 
     def _step(
-        self, tensors: list[Tensor], batch: Batch, rate: float, privacy: StepPrivacy | None, rng: Rng | None
+        self,
+        tensors: list[Tensor],
+        batch: Batch,
+        rate: float,
+        privacy: StepPrivacy | None,
+        rng: Rng | None,
+        pull_back: Callable[[], None],
     ) -> None:
         weights, biases = tensors[::2], tensors[1::2]
         inputs = _forward(weights, biases, batch.features.reshape(*batch.mask.shape, -1).mT)
         errors = [self._output_error(inputs.pop(), batch.labels.unsqueeze(1))]
         for weight, activation in zip(weights[:0:-1], inputs[:0:-1], strict=True):
             errors.insert(0, _product(weight.mT, errors[0]).mul_(activation.sign()))
+        pull_back()
         divisor = batch.divisor.view(-1, 1, 1)
         shares = batch.mask.unsqueeze(1) / divisor
         if privacy:

@@ -55,7 +55,13 @@ class System:
         model, training = model.on(device), mechanism.training
         # Again, since a user's module may have changed them as it was imported.
         use_repeatable_kernels()
-        local = LocalTraining(fastest_trainer(model), training.schedule, training.learning_rate, mechanism.step_privacy)
+        local = LocalTraining(
+            fastest_trainer(model),
+            training.schedule,
+            training.learning_rate,
+            mechanism.step_privacy,
+            training.proximal_mu,
+        )
         return cls(model, local, mechanism, OPTIMISERS[server.optimizer](server), seed)
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fedsemi.core.mechanism import StepPrivacy
@@ -24,8 +25,19 @@ class Trainer(Protocol):
         rate: float,
         privacy: StepPrivacy | None,
         rng: Rng | None,
+        proximal_mu: float = 0.0,
     ) -> Tensor:
-        """Each client's parameters after SGD from its own row of `start`. Without `rng`, it is deterministic."""
+        """Each client's parameters after SGD from its own row of `start`. Without `rng`, it is deterministic.
+
+        FedProx's pull towards `start` depends on no row, so under DP-SGD it is neither clipped nor noised.
+        """
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         """Models × rows × outputs, in evaluation mode."""
+
+
+def pull(tensors: list[Tensor], anchors: Iterable[Tensor], share: float) -> None:
+    """FedProx's part of a step, in place. It comes after the gradient is taken and before that is applied."""
+    if share:
+        with torch.no_grad():
+            torch._foreach_lerp_(tensors, list(anchors), share)

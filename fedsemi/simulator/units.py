@@ -17,7 +17,7 @@ from fedsemi.core.updates import norms_of
 from fedsemi.data.dataset import Rows
 from fedsemi.data.partition import Partition
 from fedsemi.data.split import Split
-from fedsemi.simulator.auditing_client import AuditingClient, CanaryClient, CanaryHolder, unclipped_update
+from fedsemi.simulator.auditing_client import AuditingClient, CanaryClient, CanaryHolder, OwnSeat, unclipped_update
 from fedsemi.simulator.honest import FreshTraining
 from fedsemi.simulator.local import LocalTraining
 from fedsemi.simulator.system import System
@@ -73,8 +73,9 @@ class ClientLevel:
     ) -> AuditingClient:
         """`models` are those from which it trains, by round, where trials have none of their own."""
         made = {at: unclipped_update(canary, self.training, model) for at, model in models.items() if canary.data}
-        hosts = clients.rows.new_tensor(self.hosts)
-        return CanaryClient(canary, replaces, self.system.sampler, hosts, self.training, self.rows_of(canary), made)
+        kind, seats = (CanaryClient, self.hosts) if canary.client is None else (OwnSeat, [canary.client])
+        hosts = clients.rows.new_tensor(seats)
+        return kind(canary, replaces, self.system.sampler, hosts, self.training, self.rows_of(canary), made)
 
     def _cohort(self) -> tuple[float, float, float]:
         """The honest replies' expected number and its variance, and the variance from who they are."""

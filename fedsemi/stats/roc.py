@@ -1,4 +1,4 @@
-"""Descriptive summaries of sorted scores. They carry no confidence."""
+"""Descriptive summaries of sorted scores. `intervals` gives their confidence limits."""
 
 import numpy as np
 

@@ -100,7 +100,7 @@ def mixed(log_ratio: Tensor, chance: float, mirror_distance: Tensor | None = Non
 
 def _round_test(observer: Observer, round_: int) -> tuple[set[int], Callable[[StepSums, Tensor], Tensor]]:
     """The steps that bear on this round, and the test on their sums and on the models before it."""
-    chance = observer.auditor.chance(round_) if observer.sampled else 1.0
+    chance = observer.auditor.chance(round_, observer.canary.client) if observer.sampled else 1.0
     if chance == 0:
         return set(), lambda sums, models: models.new_zeros(1)
     windows, shift = window_laws(observer, round_), _shift(observer, round_)

@@ -23,6 +23,7 @@ from fedsemi.core.workspace import Arrays, Job, Workspace
 from fedsemi.stats.bound import TrialScores
 from fedsemi.stats.curves import Gaussian
 from fedsemi.stats.fitted import fit_score
+from fedsemi.stats.intervals import auc_interval, tpr_intervals
 from fedsemi.stats.looks import stopping_points
 
 
@@ -135,10 +136,13 @@ class IndependentTrials:
             if count < audit.trials and may_stop(found):
                 break
         refuse_if_blind({key: values for one in found for key, values in one.stored.items()}, insertion.title)
+        level = (1 - audit.confidence) / len(counts)
         for one, (scores, _) in zip(found, scored.values(), strict=True):
             hits = counted.get(f"{one.attack}{HIT_SUFFIX}.present")
             one.figures.update(
                 roc_figures(scores.absent, scores.present),
+                auc_interval=auc_interval(scores.absent, scores.present, level),
+                tpr_intervals=tpr_intervals(scores.absent, scores.present, level),
                 epsilon_predicted=None if distance is None else self._predicted_epsilon(distance),
                 tau_hit_rate=None if hits is None else float(np.count_nonzero(hits) / len(hits)),
             )

@@ -24,7 +24,7 @@ _USUAL_ABORTS, _NOTED_ABORTS, _MOST_ABORTS = 0.01, 0.05, 0.5
 
 class DistributedOptions(Table):
     min_survivors: Annotated[Count, Field(le=MAX_CLIENTS)] | None = None
-    """`distributed`: a round with fewer replies is aborted. By default what 99% of rounds reach."""
+    """`distributed`, `skellam`: a round with fewer replies is aborted. By default what 99% of rounds reach."""
 
 
 class Distributed(Local):

@@ -43,8 +43,12 @@ class Ftrl(Mechanism):
         return [GaussianReleases(self.noise_multiplier, len(self._node_ends(round_)), replace=self.replaces)]
 
     def run_claims(self) -> list[Guarantee]:
-        squared_sensitivity = _repeated(self.sampler, self.training.rounds)
+        squared_sensitivity, _ = _worst_client(self.sampler, self.training.rounds)
         return [GaussianReleases(self.noise_multiplier, squared_sensitivity, replace=self.replaces)]
+
+    def worst_turns(self) -> list[int]:
+        _, client = _worst_client(self.sampler, self.training.rounds)
+        return [at for at in range(1, self.training.rounds + 1) if self.sampler.chance(client, at)]
 
     def _node_ends(self, round_: int) -> list[int]:
         """The rounds that close a node which holds this one."""
@@ -60,18 +64,15 @@ def _span(round_: int) -> int:
 
 
 @lru_cache(maxsize=8)
-def _repeated(sampler: Sampler, rounds: int) -> int:
-    """The worst client's Σ over nodes of (its participations in the node)², since equal updates add up."""
+def _worst_client(sampler: Sampler, rounds: int) -> tuple[int, int]:
+    """The largest Σ over nodes of (a client's turns in the node)², since equal updates add up; and that client."""
     ends = np.arange(1, rounds + 1)
     last_seats, first_seats = ends * sampler.size, (ends - (ends & -ends)) * sampler.size
+
+    def squared_sensitivity(client: int) -> int:
+        turns = (last_seats - client - 1) // sampler.population - (first_seats - client - 1) // sampler.population
+        return int(turns @ turns)
+
     # Clients between two cohort boundaries share a schedule, so one from each stretch is enough.
-    clients = np.unique(np.append(last_seats % sampler.population, 0))
-    return max(
-        int(
-            (
-                ((last_seats - client - 1) // sampler.population - (first_seats - client - 1) // sampler.population)
-                ** 2
-            ).sum()
-        )
-        for client in clients
-    )
+    clients = np.unique(np.append(last_seats % sampler.population, 0)).tolist()
+    return max((squared_sensitivity(client), client) for client in clients)

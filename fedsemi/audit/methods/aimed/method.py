@@ -18,7 +18,7 @@ from fedsemi.core.records import Claim
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays, Job, Workspace, block_size_for
 from fedsemi.stats.certified import Pairs
-from fedsemi.stats.composition import Steps, composed_by_step
+from fedsemi.stats.composition import Certain, Steps, composed_by_step
 
 NAME = "aimed"
 # Enough for a smooth line, and each costs a run of the accountant.
@@ -61,7 +61,9 @@ class Aimed:
 
         for place, target in enumerate(plan.rows, 1):
             yield [self._round(target.round, pairs_at(target, len(plan.rows) - place), plan)]
-        if plan.groups:
+        if plan.whole:
+            yield [self._whole(pairs_at(plan.whole), run)]
+        elif plan.groups:
             way = in_a_round(plan.participation)
             yield [self._run([Steps([pairs_at(one.target)], len(one.rounds), way) for one in plan.groups], plan, run)]
 
@@ -75,12 +77,12 @@ class Aimed:
 
     def _pairs(self, target: Target, plan: Plan, run: TrainingRun, workspace: Workspace, later: int) -> Pairs:
         count = max(round(target.share * (self.pairs or plan.default_pairs)), 1)
-        step = run.step(target.round, self.observer, target.returning)
+        step = run.step(target.round, self.observer, target.returning) if target.round else run.whole_run(self.observer)
+        assert step is not None
+        folder, where = round_name(target.round or None), f"round {target.round}" if target.round else "the whole run"
         experiment, purpose = AimedPairs(step, target.aim, target.strata), "returning" if target.returning else "pairs"
-        job = Job(
-            round_name(target.round), purpose, lambda: experiment, block_size_for(pair_seconds(step)), run.threadsafe
-        )
-        scores = workspace.complete(job, count, f"{count:,} aimed pairs in round {target.round}", later * count)
+        job = Job(folder, purpose, lambda: experiment, block_size_for(pair_seconds(step)), run.threadsafe)
+        scores = workspace.complete(job, count, f"{count:,} aimed pairs in {where}", later * count)
         return Pairs(target.strata, scores["absent"], scores["present"], experiment.dimensions)
 
     def _round(self, round_: int, pairs: Pairs, plan: Plan) -> Evidence:
@@ -103,6 +105,20 @@ class Aimed:
             plotted=curve,
             notes=[] if plan.replayable else [_UNREPLAYABLE],
         )
+
+    def _whole(self, pairs: Pairs, run: TrainingRun) -> Evidence:
+        claimed = self.run_epsilon if self.tests_run else self.claim.epsilon
+        # Like any bound on the run, it tests the run's ε: the curve at hand may be that of one round.
+        statistics = Composed([Steps([pairs], 1, Certain())], claimed, self.claim.delta)
+
+        def at_the_end(level: float) -> Arrays:
+            return {
+                f"{NAME}.rounds": np.array([run.auditor.rounds]),
+                f"{NAME}.certified": np.array([statistics.epsilon(self.claim.delta, level)]),
+                f"{NAME}.claimed": np.array([claimed], dtype=float),
+            }
+
+        return Evidence(NAME, None, statistics, {}, self.observer, plotted=at_the_end, bounds_run=True)
 
     def _run(self, groups: list[Steps], plan: Plan, run: TrainingRun) -> Evidence:
         delta, last = self.claim.delta, run.auditor.rounds

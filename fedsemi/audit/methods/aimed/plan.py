@@ -32,6 +32,7 @@ class Target(Record):
     """One set of pairs."""
 
     round: int
+    """0 for the whole run."""
     returning: bool
     aim: Aim
     strata: Strata
@@ -51,6 +52,8 @@ class Plan(Record):
     rows: list[Target]
     groups: list[RunGroup]
     replayable: bool
+    whole: Target | None = None
+    """The run as one step, in place of groups."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Planner:
         default = int(np.clip(affordable, _LEAST_DEFAULT_PAIRS, MOST_DEFAULT_PAIRS))
         pairs, first = self.pairs or default, self._calibrate(step, usual)
 
+        whole = self._whole(pairs, default) if composes else None
+        composes = composes and whole is None
         scanned: list[int] = []
         scan, groups = np.zeros((0, 0)), []
         if eligible and (composes or may_move):
@@ -103,8 +108,23 @@ class Planner:
                 target = target.model_copy(update={"share": group.share})
                 run_groups.append(RunGroup(rounds=[scanned[at] for at in group.steps], target=target))
         return Plan(
-            default_pairs=default, participation=taking_part, rows=rows, groups=run_groups, replayable=first.replayable
+            default_pairs=default,
+            participation=taking_part,
+            rows=rows,
+            groups=run_groups,
+            replayable=first.replayable,
+            whole=whole,
         )
+
+    def _whole(self, pairs: int, default: int) -> Target | None:
+        if (step := self.run.whole_run(self.observer)) is None:
+            return None
+        own = self._calibrate(step, 0)
+        affordable = max(_DEFAULT_SECONDS / pair_seconds(step), _LEAST_DEFAULT_PAIRS)
+        share = 1.0 if self.pairs else min(affordable / default, 1.0)
+        goal = _goal(Participation([]), 0, row=True)
+        target = self._target(0, False, own.aim, own.shift, round(share * pairs), goal, step)
+        return target.model_copy(update={"share": share})
 
     def _calibrate(self, step: Step, round_: int) -> Calibration:
         return calibrate(step, self.run.auditor.rng("calibration pairs", round_))

@@ -1,0 +1,124 @@
+"""What `semi` would find of each of the data's own clients, predicted from the training run without a trial.
+
+The attack projects a round's sum on a direction that it takes from the client's update and the reference. Its power is
+the client's own projection over the spread of the noise's and of the other clients'. A prediction is no bound.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.linalg import vecdot, vector_norm
+
+from fedsemi.audit.attacks.semi import window_laws
+from fedsemi.core.attack import Observer
+from fedsemi.core.auditor import Auditor, Contribution
+from fedsemi.core.records import Record
+from fedsemi.core.shards import Shards
+from fedsemi.stats import Floats
+from fedsemi.stats.curves import Gaussian
+
+# 128 MiB of updates at a time.
+_VALUES_AT_ONCE = 2**25
+# So many clients stand for the rest of the cohort, and give its spread to about 5%.
+_MOST_PEERS, _LEAST_PEERS = 256, 32
+# With no noise and few clients, their spread can vanish. It is then taken as this share of the reference's.
+_LEAST_SPREAD = 1e-3
+# Each ε takes a root finder, so a large table is interpolated between so many of its values.
+_EPSILON_POINTS = 400
+# A continuous label is compared by its deciles.
+_LABEL_BINS = 10
+
+
+class Exposure(Record):
+    """Of some clients in some rounds. Tables are clients × rounds."""
+
+    clients: list[int]
+    rounds: list[int]
+    rows: list[int]
+    skew: list[float]
+    update_norm: list[list[float]]
+    """Before clipping."""
+    distance: list[list[float]]
+    """The squared Mahalanobis distance between the two worlds."""
+
+
+def exposure(
+    auditor: Auditor,
+    shards: Shards,
+    clients: Tensor,
+    rounds: Sequence[int],
+    horizon: int | None,
+    advance: Callable[[float], None],
+) -> Exposure:
+    count = int(np.clip(_VALUES_AT_ONCE // auditor.dimensions, _LEAST_PEERS, _MOST_PEERS))
+    peers = auditor.rng("peers").uniform(len(shards)).argsort()[:count].sort().values
+    found = []
+    for round_ in rounds:
+        released = auditor.released(round_, auditor.last_round(round_, horizon))
+        found.append(_in_round(Observer(auditor, Contribution(data=shards), released), shards, clients, peers, round_))
+        advance(1)
+    norms, distances = (torch.stack(columns, 1).tolist() for columns in zip(*found, strict=True))
+    return Exposure(
+        clients=clients.tolist(),
+        rounds=list(rounds),
+        rows=shards.sizes[clients].tolist(),
+        skew=label_skew(shards, auditor.classes)[clients].tolist(),
+        update_norm=norms,
+        distance=distances,
+    )
+
+
+def predicted_epsilons(distances: Floats, delta: float) -> Floats:
+    """The Gaussian reading of each."""
+    shifts = np.sqrt(distances)
+    known = np.unique(shifts)
+    if len(known) > _EPSILON_POINTS:
+        known = np.unique(np.quantile(known, np.linspace(0, 1, _EPSILON_POINTS)))
+    return np.asarray(np.interp(shifts, known, [Gaussian(shift).epsilon(delta) for shift in known.tolist()]))
+
+
+def label_skew(shards: Shards, classes: int | None) -> Tensor:
+    """The total variation between each client's labels and all clients': from 0, alike, towards 1."""
+    labels = shards.labels[shards.rows]
+    if classes is None:
+        edges = labels.sort().values[torch.arange(1, _LABEL_BINS) * len(labels) // _LABEL_BINS]
+        labels, classes = torch.bucketize(labels, edges), _LABEL_BINS
+    # Only the labels that a client has can be over their usual share, and a table of all could be huge.
+    cells, counts = (
+        (shards.everyone.repeat_interleave(shards.sizes) * classes + labels).cpu().unique(return_counts=True)
+    )
+    usual = labels.cpu().bincount(minlength=classes).double() / len(labels)
+    excess = counts.double() / shards.sizes.cpu()[cells // classes] - usual[cells % classes]
+    return (cells // classes).bincount(excess.clamp_(min=0), len(shards)).to(labels.device)
+
+
+def _in_round(observer: Observer, shards: Shards, clients: Tensor, peers: Tensor, round_: int) -> tuple[Tensor, Tensor]:
+    """The clients' update norms and distances."""
+    auditor = observer.auditor
+    reference, windows = auditor.reference(round_), window_laws(observer, round_)
+
+    def clipped(members: Tensor) -> tuple[Tensor, Tensor]:
+        updates = auditor.updates(auditor.model_before(round_), shards, members)
+        return vector_norm(updates, dim=1), updates.mul_(auditor.weights(round_, updates, shards.sizes[members]))
+
+    of_peers = clipped(peers)
+    norms, distances = [], []
+    for members in clients.split(max(_VALUES_AT_ONCE // auditor.dimensions, len(peers))):
+        own_norms, updates = of_peers if torch.equal(members, peers) else clipped(members)
+        shifts = updates - reference.mean if auditor.replaces else updates
+        others = (members[:, None] != peers).double()
+        others /= others.sum(1, keepdim=True).clamp(min=1)
+        signal = variance = others.new_zeros(len(members))
+        for window in windows:
+            pair, aims = window.pair, window.pair.solve(window.signal * shifts)
+            along = (aims @ of_peers[1].T).double()
+            mean = vecdot(along, others)
+            honest = vecdot((along - mean[:, None]).square(), others)
+            honest += reference.law.mean_spread / reference.law.spread * mean.square()
+            variance = variance + pair.absent * honest + pair.noise * aims.double().square().sum(1)
+            signal = signal + window.signal * (vecdot(aims, updates) - auditor.replaces * mean)
+        norms.append(own_norms)
+        distances.append(torch.where(signal > 0, signal.square() / variance.maximum(_LEAST_SPREAD * signal), 0))
+    return torch.cat(norms), torch.cat(distances)
