@@ -57,7 +57,7 @@ def expand(draft: Draft) -> list[Cell]:
             for problem, labels in faults.items()
         ]
         raise InputError(describe_problems(draft.origin, located))
-    if any(_names_a_client(cell) and not cell.scenario.report.show_data for cell in cells):
+    if any(_names_a_client(cell) and not cell.scenario.report.show_data for cell in cells.values()):
         message = "a cell's values name its folder and stand in the report. Use positions, or set report.show_data."
         raise InputError(describe_problems(draft.origin, [Problem('sweep."canary.client"', message)]))
     idle = set.intersection(*(idle_keys(resolve(cell.scenario)) for cell in cells.values()))

@@ -109,3 +109,26 @@ def test_each_pass_takes_each_row_once(sizes, batch):
         taken = torch.cat([batch.labels[place][batch.mask[place]] for batch in batches])
         for one_pass in taken.view(2, -1):
             assert one_pass.sort().values.tolist() == list(range(offsets[client], offsets[client + 1]))
+
+
+@pytest.mark.parametrize("trainer", [StackTrainer, LoopTrainer])
+@pytest.mark.parametrize("private", [False, True])
+def test_fedprox_descends_the_loss_with_its_proximal_term(trainer, private):
+    settings = {"training.proximal_mu": 0.7, "training.batch_size": 100, "training.local_steps": 4}
+    system, shards, state = small(STACKS["mlp"] | settings)
+    module, data, start = copy.deepcopy(system.model.module), shards.only(3), state.parameters[0]
+    optimiser = torch.optim.SGD(module.parameters(), lr=system.local.learning_rate)
+    for _ in range(4):
+        optimiser.zero_grad()
+        distance = torch.nn.utils.parameters_to_vector(module.parameters()) - start
+        (torch.nn.functional.cross_entropy(module(data.features), data.labels) + 0.35 * distance @ distance).backward()
+        optimiser.step()
+    expected = torch.nn.utils.parameters_to_vector(module.parameters()).detach() - start
+
+    local = replace(system.local, trainer=trainer(system.model), privacy=StepPrivacy(1e6, 0.0) if private else None)
+    found, plain = (
+        each.updates(state.parameters, shards, torch.tensor([3]), Rng(CPU, 0))[0]
+        for each in (local, replace(local, proximal_mu=0.0))
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    assert found.norm() < 0.8 * plain.norm()

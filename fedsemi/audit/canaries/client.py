@@ -10,8 +10,8 @@ from fedsemi.core.shards import Shards
 
 @dataclass(frozen=True, eq=False)
 class OwnClient(Canary):
-    clients: Shards
+    shards: Shards
     position: int
 
     def draw(self, auditor: Auditor, candidates: Candidates, rounds: Sequence[int]) -> Contribution:
-        return Contribution(data=self.clients.only(self.position), client=self.position)
+        return Contribution(data=self.shards.only(self.position), client=self.position)

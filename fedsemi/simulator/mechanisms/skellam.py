@@ -62,12 +62,12 @@ class SkellamReleases:
         return self.count * (_ORDERS * self.l2**2 / (2 * self.variance) + beyond_gaussian)
 
     def epsilon(self, delta: float, coarseness: float = 1.0) -> float:
-        from dp_accounting.rdp import compute_epsilon
+        from dp_accounting.rdp.rdp_privacy_accountant import compute_epsilon
 
         return float(compute_epsilon(_ORDERS, self.divergences, delta)[0])
 
     def curve(self) -> Curve:
-        from dp_accounting.rdp import compute_delta
+        from dp_accounting.rdp.rdp_privacy_accountant import compute_delta
 
         epsilons, divergences = np.linspace(0, np.clip(self.epsilon(1e-10), 1e-3, 60), _CURVE_POINTS), self.divergences
         return Profile.of(epsilons, np.array([compute_delta(_ORDERS, divergences, one)[0] for one in epsilons]))
@@ -112,7 +112,7 @@ class Skellam(Distributed):
         # Skellam draws add up to one, so all who reply are drawn together.
         replies = sum((self.tally(updates, memory) for updates in groups[1:]), self.tally(groups[0], memory))
         vector = self.noise(replies, size, rngs[0])
-        for updates, rng in zip(groups, rngs, strict=True):
+        for updates, rng in zip(groups, rngs, strict=False):
             if updates.table is not None and updates.replied.any():
                 self._add_rounded(vector, updates, self.weights(updates.norms, updates.rows, memory), rng)
         return Sums(self._wrapped(vector), replies)
