@@ -1,12 +1,11 @@
 """How close audits come to their claims. Name parts to run only those. Runs are kept in runs/, and resume."""
 
-import statistics
-
 from common import print_table, run_parts
 
 import fedsemi
 
 REFERENCE = "fashion-dp-fedavg"
+SEMI = {"audit.attacks": ["semi"]}
 HEADINGS = ["Claim", "Audited", "of claim", "Gaussian reading", "of claim"]
 
 
@@ -17,21 +16,32 @@ def figures(result) -> list[float]:
 
 
 def compare(name: str, cases: dict[str, dict]) -> None:
-    rows = [[label, *figures(fedsemi.run(name, overrides=overrides))] for label, overrides in cases.items()]
+    rows = [[label, *figures(fedsemi.run(name, overrides=SEMI | overrides))] for label, overrides in cases.items()]
     print_table(["", *HEADINGS], rows)
 
 
 def mechanisms() -> None:
-    optimisers = ["fedavg", "fedavgm", "fedadam", "fedyogi", "fedadagrad"]
-    cases = {f"`central`, `{name}`": {"server.optimizer": name} for name in optimisers}
-    cases |= {
-        "`adaptive`": {"privacy.mechanism": "adaptive"},
-        "`distributed`": {"privacy.mechanism": "distributed", "training.sampling": "fixed"},
-        "`ftrl`, τ = 1": {"privacy.mechanism": "ftrl", "training.sampling": "cyclic", "audit.rounds": [1]},
-        "`local`": {"privacy.mechanism": "local"},
-        "`dp-sgd`, 2,000 trials": {"privacy.mechanism": "dp-sgd", "audit.trials": 2000},
+    """At default settings. The MLP has 6,370 parameters."""
+    mlp = {"model.kind": "mlp", "model.hidden": [8]}
+    cases = {"softmax, `central`": {}, "softmax, `central`, `fedadam`": {"server.optimizer": "fedadam"}}
+    samplings = dict.fromkeys(["central", "adaptive", "local", "dp-sgd"], "poisson") | {
+        "distributed": "fixed",
+        "ftrl": "cyclic",
     }
-    compare(REFERENCE, cases)
+    cases |= {
+        f"MLP, `{name}`": mlp | {"privacy.mechanism": name, "training.sampling": sampling}
+        for name, sampling in samplings.items()
+    }
+
+    def rows():
+        for label, overrides in cases.items():
+            result = fedsemi.run(REFERENCE, overrides=overrides)
+            assert result.verdict == "not-refuted"
+            claim, run = result.claim.epsilon, result.training
+            one_round = [claim, result.epsilon_lower, result.epsilon_lower / claim, result.rows[0].epsilon_lower]
+            yield [label, *one_round, run.epsilon, run.epsilon_lower, run.epsilon_lower / run.epsilon]
+
+    print_table(["", "Round: claim", "Certified", "Share", "`semi`", "Run: claim", "Certified", "Share"], rows())
 
 
 def canaries() -> None:
@@ -60,10 +70,9 @@ def best_round() -> None:
 
 
 def returning_client() -> None:
-    results = [fedsemi.run("leakage/returning-client", overrides={"seed": seed}) for seed in range(5)]
-    bounds = [result.epsilon_lower for result in results]
-    print(f"Claim {results[0].claim.epsilon:.2f}; audited {', '.join(f'{bound:.2f}' for bound in bounds)}")
-    print(f"Median over claim: {statistics.median(bounds) / results[0].claim.epsilon:.2f}")
+    results = (fedsemi.run("leakage/returning-client", overrides={"seed": seed}) for seed in range(3))
+    rows = [[result.claim.epsilon, *(row.epsilon_lower for row in result.rows)] for result in results]
+    print_table(["Claim", "`semi`", "`aimed`"], rows)
 
 
 def one_run() -> None:

@@ -13,16 +13,17 @@ from torch.linalg import vecdot, vector_norm
 
 from fedsemi.audit.attacks.semi import window_laws
 from fedsemi.core.attack import Observer
-from fedsemi.core.auditor import Auditor, Contribution
+from fedsemi.core.auditor import Contribution
 from fedsemi.core.records import Record
 from fedsemi.core.shards import Shards
+from fedsemi.core.subject import TrainingRun
 from fedsemi.stats import Floats
 from fedsemi.stats.curves import Gaussian
 
 # 128 MiB of updates at a time.
 _VALUES_AT_ONCE = 2**25
-# So many clients stand for the rest of the cohort, and give its spread to about 5%.
-_MOST_PEERS, _LEAST_PEERS = 256, 32
+# So many updates stand for the rest of the cohort, and give its deviation to about 3%.
+_MOST_PEERS = 512
 # With no noise and few clients, their spread can vanish. It is then taken as this share of the reference's.
 _LEAST_SPREAD = 1e-3
 # Each ε takes a root finder, so a large table is interpolated between so many of its values.
@@ -45,19 +46,13 @@ class Exposure(Record):
 
 
 def exposure(
-    auditor: Auditor,
-    shards: Shards,
-    clients: Tensor,
-    rounds: Sequence[int],
-    horizon: int | None,
-    advance: Callable[[float], None],
+    run: TrainingRun, clients: Tensor, rounds: Sequence[int], horizon: int | None, advance: Callable[[float], None]
 ) -> Exposure:
-    count = int(np.clip(_VALUES_AT_ONCE // auditor.dimensions, _LEAST_PEERS, _MOST_PEERS))
-    peers = auditor.rng("peers").uniform(len(shards)).argsort()[:count].sort().values
+    auditor, shards = run.auditor, run.clients
     found = []
     for round_ in rounds:
         released = auditor.released(round_, auditor.last_round(round_, horizon))
-        found.append(_in_round(Observer(auditor, Contribution(data=shards), released), shards, clients, peers, round_))
+        found.append(_in_round(Observer(auditor, Contribution(data=shards), released), run, clients, round_))
         advance(1)
     norms, distances = (torch.stack(columns, 1).tolist() for columns in zip(*found, strict=True))
     return Exposure(
@@ -94,31 +89,33 @@ def label_skew(shards: Shards, classes: int | None) -> Tensor:
     return (cells // classes).bincount(excess.clamp_(min=0), len(shards)).to(labels.device)
 
 
-def _in_round(observer: Observer, shards: Shards, clients: Tensor, peers: Tensor, round_: int) -> tuple[Tensor, Tensor]:
+def _in_round(observer: Observer, run: TrainingRun, clients: Tensor, round_: int) -> tuple[Tensor, Tensor]:
     """The clients' update norms and distances."""
-    auditor = observer.auditor
+    auditor, shards = observer.auditor, run.clients
     reference, windows = auditor.reference(round_), window_laws(observer, round_)
-
-    def clipped(members: Tensor) -> tuple[Tensor, Tensor]:
-        updates = auditor.updates(auditor.model_before(round_), shards, members)
-        return vector_norm(updates, dim=1), updates.mul_(auditor.weights(round_, updates, shards.sizes[members]))
-
-    of_peers = clipped(peers)
+    law = reference.law
+    sent, peers = run.honest_updates(round_, _MOST_PEERS)
+    peer_weights = auditor.weights(round_, sent, shards.sizes[peers])
+    # Where the divisor is the weights' own sum, a client also pulls the mean update towards 0 by its weight.
+    pull = auditor.dilution(1.0) - 1
     norms, distances = [], []
-    for members in clients.split(max(_VALUES_AT_ONCE // auditor.dimensions, len(peers))):
-        own_norms, updates = of_peers if torch.equal(members, peers) else clipped(members)
+    for members in clients.split(max(_VALUES_AT_ONCE // max(auditor.dimensions, len(peers)), 1)):
+        updates = auditor.updates(auditor.model_before(round_), shards, members)
+        norms.append(vector_norm(updates, dim=1))
+        weights = auditor.weights(round_, updates, shards.sizes[members])
+        updates.mul_(weights)
         shifts = updates - reference.mean if auditor.replaces else updates
         others = (members[:, None] != peers).double()
         others /= others.sum(1, keepdim=True).clamp(min=1)
         signal = variance = others.new_zeros(len(members))
         for window in windows:
             pair, aims = window.pair, window.pair.solve(window.signal * shifts)
-            along = (aims @ of_peers[1].T).double()
+            along = (aims @ sent.T).double() * peer_weights.T
+            usual = vecdot(along, others)
+            along -= law.honest * pull * usual[:, None] / (1 + pull * weights) * peer_weights.T
             mean = vecdot(along, others)
-            honest = vecdot((along - mean[:, None]).square(), others)
-            honest += reference.law.mean_spread / reference.law.spread * mean.square()
+            honest = vecdot((along - mean[:, None]).square(), others) + law.mean_spread / law.spread * mean.square()
             variance = variance + pair.absent * honest + pair.noise * aims.double().square().sum(1)
-            signal = signal + window.signal * (vecdot(aims, updates) - auditor.replaces * mean)
-        norms.append(own_norms)
+            signal = signal + window.signal * (vecdot(aims, updates) - auditor.replaces * usual)
         distances.append(torch.where(signal > 0, signal.square() / variance.maximum(_LEAST_SPREAD * signal), 0))
     return torch.cat(norms), torch.cat(distances)

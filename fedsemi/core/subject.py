@@ -18,6 +18,8 @@ from fedsemi.core.workspace import Workspace
 
 # A test loss that has grown by this factor is no longer that of a model that learns.
 DIVERGED_FACTOR = 20
+# Heavy noise alone makes the loss large, so under noise it may grow by this factor.
+NOISY_DIVERGED_FACTOR = 1e4
 # So that a model that starts out near a loss of 0 may still get worse.
 _LEAST_FIRST_LOSS = 0.1
 
@@ -134,6 +136,10 @@ class TrainingRun:
     @property
     def clients(self) -> Shards:
         """The data's own, for an audit of one of them. No attack is handed another's rows."""
+        raise NotImplementedError
+
+    def honest_updates(self, round_: int, most: int) -> tuple[Tensor, Tensor]:
+        """Unclipped ones that replays of this round draw from, and whose they are. No attack is handed these."""
         raise NotImplementedError
 
     def trial_seconds(self, rounds: int) -> float:

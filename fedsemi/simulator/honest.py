@@ -57,6 +57,7 @@ class StoredUpdates:
     first: Tensor
     """For each client, where its `draws` updates start in the table."""
     draws: int
+    owners: Tensor
 
     @classmethod
     def of(cls, system: System, state: State, shards: Shards, wanted: int, most: int, threads: int) -> "StoredUpdates":
@@ -71,7 +72,7 @@ class StoredUpdates:
         owners = stored.repeat_interleave(draws)
         rng = system.rng("stored updates", state.round)
         table = train_many(system.local, state.parameters, shards, owners, threads, rng)
-        return cls(table, norms_of(table), shards.sizes[owners], first, draws)
+        return cls(table, norms_of(table), shards.sizes[owners], first, draws, owners)
 
     def updates(self, state: State, cohort: Cohort, rng: Rng) -> Updates:
         index = self.first[cohort.clients]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsemi.core.auditor import Contribution
 from fedsemi.core.claims import Covers
@@ -67,7 +68,7 @@ class SimulatorRun(TrainingRun):
         system, model = self._system, self.state_after(round_).parameters
         found = evaluate(system, model, self._clients, self._split.test, f"after round {round_}")
         if round_ == self.auditor.rounds:
-            check_not_drowned(system.mechanism.noise_multiplier, self.quality(0).loss, found.loss)
+            check_not_drowned(system.mechanism.noise_multiplier, self.quality(0), found)
         return found
 
     def candidates(self, count: int) -> Shards:
@@ -76,6 +77,12 @@ class SimulatorRun(TrainingRun):
     @property
     def clients(self) -> Shards:
         return self._clients
+
+    def honest_updates(self, round_: int, most: int) -> tuple[Tensor, Tensor]:
+        system, state = self._system, self.state_after(round_ - 1)
+        most = min(most, max(STORED_VALUES // system.model.size, 2 * system.sampler.size))
+        stored = StoredUpdates.of(system, state, self._clients, self.unit.stored_updates, most, self._threads)
+        return stored.table, stored.owners
 
     def trial_seconds(self, rounds: int) -> float:
         trained = self._system.sampler.size if self.from_start else self.unit.trains_in_replays

@@ -23,11 +23,11 @@ from small import SMALL
 
 import fedsemi
 from fedsemi.core.errors import AuditError
+from fedsemi.core.usercode import load_object
 from fedsemi.runner import blocks, ray_pool, workers
 from fedsemi.runner.progress import Progress
 from fedsemi.runner.ray_start import quiet_environment, ray_session
 from fedsemi.scenario.schema import Compute
-from fedsemi.core.usercode import load_object
 
 # Large enough for the stored updates and the data to go through the object store.
 SETTINGS = {"model.kind": "mlp", "audit.trials": 5000, "audit.rounds": [1, 4], "canary.kind": "natural"}
@@ -51,7 +51,7 @@ class Trials:
         self.fault = fault
     def batch_size(self, device_type):
         return 1
-    def run(self, present, trials, rng):
+    def run(self, first, count, rng):
         from constants import VALUE
         if self.fault == "error":
             {}["gone"]
@@ -71,7 +71,7 @@ def plugin(folder, value=1.0, fault=None):
 def values_from(pool, experiment):
     results = list(pool.run(experiment, BLOCKS))
     assert sorted(block.start for block, _ in results) == [block.start for block in BLOCKS]
-    return {arrays["value.present"].item() for _, arrays in results}
+    return {arrays["value"].item() for _, arrays in results}
 
 
 def all_scores(result):

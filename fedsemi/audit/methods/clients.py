@@ -79,7 +79,7 @@ class ClientTrials:
         everyone = run.clients.everyone
         clients = everyone if self.client is None else everyone[self.client : self.client + 1]
         with workspace.stage("Predicting each client's leakage", len(self.rounds)) as advance:
-            return exposure(run.auditor, run.clients, clients, self.rounds, self.horizon, advance)
+            return exposure(run, clients, self.rounds, self.horizon, advance)
 
     def _order(self, run: TrainingRun, found: Exposure, distances: Floats) -> list[int]:
         """By a client's worst round, or where it is sampled, by all of its turns."""

@@ -9,7 +9,7 @@ import torch
 
 from fedsemi.audit.methods.aimed.pairs import AimedPairs, pair_seconds
 from fedsemi.audit.methods.aimed.plan import MOST_DEFAULT_PAIRS, Plan, Planner, Target
-from fedsemi.audit.methods.aimed.statistics import Composed, OneStep, in_a_round
+from fedsemi.audit.methods.aimed.statistics import Composed, OneStep, in_a_round, is_steady
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import round_name
@@ -18,7 +18,7 @@ from fedsemi.core.records import Claim
 from fedsemi.core.subject import TrainingRun
 from fedsemi.core.workspace import Arrays, Job, Workspace, block_size_for
 from fedsemi.stats.certified import Pairs
-from fedsemi.stats.composition import Certain, Steps, composed_by_step
+from fedsemi.stats.composition import RATE_SHARE, Certain, Steps, composed_by_step
 
 NAME = "aimed"
 # Enough for a smooth line, and each costs a run of the accountant.
@@ -64,6 +64,8 @@ class Aimed:
         if plan.whole:
             yield [self._whole(pairs_at(plan.whole), run)]
         elif plan.groups:
+            if run.remembers_canary:
+                plan = _without_doubtful_rounds(plan, [is_steady(pairs_at(one.target)) for one in plan.groups])
             way = in_a_round(plan.participation)
             yield [self._run([Steps([pairs_at(one.target)], len(one.rounds), way) for one in plan.groups], plan, run)]
 
@@ -90,8 +92,7 @@ class Aimed:
         composed = Composed([Steps([pairs], 1, way)], self.claim.epsilon, self.claim.delta)
 
         def curve(level: float) -> Arrays:
-            # As in a composition, a measured rate gets a tenth of the level.
-            share = 0.1 if way.rates else 0.0
+            share = RATE_SHARE if way.rates else 0.0
             certified = way.apply(pairs.curve((1 - share) * level), share * level)
             return {f"{NAME}.fpr": certified.fpr, f"{NAME}.tpr": certified.tpr}
 
@@ -148,3 +149,16 @@ class Aimed:
             notes=[] if plan.replayable else [_UNREPLAYABLE],
             bounds_run=True,
         )
+
+
+def _without_doubtful_rounds(plan: Plan, steady: list[bool]) -> Plan:
+    """Where a step leaks more on some seeds than on others, the subject's memory may decide which rounds do, as when
+    it spends its budget in one secret round. Those rounds are not independent, so only one of them is composed.
+
+    That looks at counted pairs, but can only lower the bound.
+    """
+    groups = [group for group, kept in zip(plan.groups, steady, strict=True) if kept]
+    if not all(steady):
+        first = plan.groups[steady.index(False)]
+        groups.append(first.model_copy(update={"rounds": [first.target.round]}))
+    return plan.model_copy(update={"groups": groups})
