@@ -30,7 +30,7 @@ def run(
     from fedsemi.runner.command import run_one, run_sweep
     from fedsemi.runner.progress import Progress
 
-    _show_in_notebooks()
+    _lend_reports()
     path = None if out is None else Path(out).expanduser()
     if isinstance(checked, list):
         return run_sweep(draft, checked, path, Progress(progress), began)
@@ -66,11 +66,11 @@ def load(folder: str | os.PathLike[str]) -> "Result | SweepResult":
     """Open a finished run folder or sweep."""
     from fedsemi.results.stored import read_folder
 
-    _show_in_notebooks()
+    _lend_reports()
     return read_folder(Path(folder).expanduser())
 
 
-def _show_in_notebooks() -> None:
+def _lend_reports() -> None:
     from fedsemi.results.result import Outcome
 
     def as_html(result: "Result | SweepResult") -> str:
@@ -78,4 +78,9 @@ def _show_in_notebooks() -> None:
 
         return notebook_html(result)
 
-    Outcome.as_html = as_html
+    def as_frame(result: "Result | SweepResult") -> Any:
+        from fedsemi.report.tables import frame_of
+
+        return frame_of(result)
+
+    Outcome.as_html, Outcome.as_frame = as_html, as_frame

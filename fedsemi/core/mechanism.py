@@ -89,6 +89,8 @@ class Mechanism(Part):
     samplings: ClassVar[tuple[Sampling, ...]] = ("poisson", "fixed", "cyclic")
     """Those that the claim holds for, the default first."""
     private: ClassVar[bool] = True
+    trusts_server: ClassVar[bool] = True
+    """Whether the claim rests on noise that the server adds."""
     correlated: ClassVar[bool] = False
     """Whether one round's noise comes back in later rounds. See `windows`."""
     separates_turns: ClassVar[bool] = False

@@ -27,7 +27,7 @@ def aimed_plots(lead: Lead) -> list[Plot]:
     with house_style():
         if certified := result.certified_curve(row):
             plots.append(_curve(result, row, certified))
-        if by_round := result.epsilon_by_round():
+        if result.training.composed_steps and (by_round := result.epsilon_by_round()):
             rounds, lower, claimed = by_round
             plots.append(_whole_run(result, rounds.astype(float), lower, claimed))
     return plots

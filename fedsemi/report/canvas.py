@@ -1,4 +1,4 @@
-"""The look of every plot, and its way to SVG. Margins are fixed, because a layout engine draws a figure twice."""
+"""The look of every plot, and its way to SVG and PDF. Margins are fixed: a layout engine draws a figure twice."""
 
 import io
 import math
@@ -26,6 +26,8 @@ _STYLE = {
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "svg.fonttype": "none",
+    # Publishers refuse the default, Type 3.
+    "pdf.fonttype": 42,
     # The same result gives the same file.
     "svg.hashsalt": "fedsemi",
     "text.parse_math": False,
@@ -57,6 +59,14 @@ class Plot:
     title: str
     caption: str
     svg: str
+    figure: Figure
+
+    @property
+    def pdf(self) -> bytes:
+        content = io.BytesIO()
+        with house_style():
+            self.figure.savefig(content, format="pdf", metadata=dict.fromkeys(("Creator", "Producer", "CreationDate")))
+        return content.getvalue()
 
     @property
     def inline(self) -> str:
@@ -77,8 +87,8 @@ def house_style() -> Iterator[None]:
 class Canvas:
     """Panels of these heights, one above the other, over a legend."""
 
-    def __init__(self, heights: Sequence[float] = (2.6,), left: float = 0.74) -> None:
-        self._figure, self._heights, self._left = Figure(), heights, left
+    def __init__(self, heights: Sequence[float] = (2.6,), left: float = 0.74, top: float = _TOP) -> None:
+        self._figure, self._heights, self._left, self._top = Figure(), heights, left, top
         self._legend: dict[str, Artist] = {}
         self.panels = [self._figure.add_axes((0, 0, 1, 1)) for _ in heights]
         for panel in self.panels:
@@ -94,9 +104,9 @@ class Canvas:
         figure, labels = self._figure, [_shortened(label) for label in self._legend]
         columns = max(_LEGEND_CHARACTERS // (max(map(len, labels), default=0) + _LEGEND_KEY_CHARACTERS), 1)
         below = _X_LABELS + _LEGEND_ROW * math.ceil(len(labels) / columns) + 0.06
-        height = _TOP + sum(self._heights) + _BETWEEN * (len(self._heights) - 1) + below
+        height = self._top + sum(self._heights) + _BETWEEN * (len(self._heights) - 1) + below
         figure.set_size_inches(_WIDTH, height)
-        top, width = height - _TOP, _WIDTH - self._left - _RIGHT
+        top, width = height - self._top, _WIDTH - self._left - _RIGHT
         for panel, tall in zip(self.panels, self._heights, strict=True):
             panel.set_position((self._left / _WIDTH, (top - tall) / height, width / _WIDTH, tall / height))
             # Left to itself, matplotlib measures every tick to place these.
@@ -107,7 +117,7 @@ class Canvas:
             figure.legend(list(self._legend.values()), labels, loc="lower center", ncols=columns, borderaxespad=0)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=_NO_METADATA)
-        return Plot(name, title, caption, text.getvalue())
+        return Plot(name, title, caption, text.getvalue(), figure)
 
 
 def tick_decades(axis: Axis, low: float, high: float) -> None:

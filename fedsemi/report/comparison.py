@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.numbers import digits_apart
-from fedsemi.report.questions import strongest, this_canary, unseen, worst_case
+from fedsemi.report.questions import roc_columns, strongest, this_canary, unseen, worst_case
 from fedsemi.results.result import Claim, Result, SweepResult
 from fedsemi.scenario.schema import Scenario
 
@@ -61,6 +61,7 @@ class Entry:
             "trials": best.trials,
             "canary_ceiling": canary and canary.best.epsilon_ceiling,
             "aimed_observer": worst and worst.best.observer,
+            **(roc_columns(canary.best) if canary else {}),
             "findings": " ".join(dict.fromkeys(finding.kind for finding in result.findings)),
         }
 
@@ -114,7 +115,7 @@ class Point(NamedTuple):
 
 def sweep_entries(sweep: SweepResult) -> list[Entry]:
     return [
-        Entry(cell.name, cell.settings, cell.result, cell.error, cell.result.scenario if cell.result else None)
+        Entry(cell.name, cell.settings, cell.result, cell.error, cell.result and cell.result.scenario_to_pass_on)
         for cell in sweep.to_pass_on().cells
     ]
 
@@ -124,7 +125,7 @@ def compared_entries(sources: Sequence[Result | SweepResult]) -> list[Entry]:
     found: dict[Path, Entry] = {}
     for source in sources:
         if isinstance(source, Result):
-            found[source.folder] = Entry("", {}, source.to_pass_on(), None, source.scenario)
+            found[source.folder] = Entry("", {}, source.to_pass_on(), None, source.scenario_to_pass_on)
         else:
             found |= {source.folder / entry.name: entry for entry in sweep_entries(source)}
     short = len({path.name for path in found}) == len(found)
@@ -168,12 +169,18 @@ def points_of(group: Iterable[Configuration], x: str, y: str) -> list[Point]:
     return [Point(each, across, up) for each, across, up in spreads if across and up]
 
 
+def epsilon_levels(epsilons: Iterable[float]) -> dict[float, float]:
+    """For each, the lowest that counts as equal to it."""
+    levels, level = {}, -math.inf
+    for epsilon in sorted(epsilons):
+        levels[epsilon] = level = level if epsilon <= level * _SAME_EPSILON else epsilon
+    return levels
+
+
 def pareto_front(points: Sequence[Point], utility: str) -> list[Point]:
     """By rising ε, the points that no other beats on one count and at least equals on the other."""
     sign = -1 if utility == "accuracy" else 1
-    levels, level = {}, -math.inf
-    for epsilon in sorted(point.x.mean for point in points):
-        levels[epsilon] = level = level if epsilon <= level * _SAME_EPSILON else epsilon
+    levels = epsilon_levels(point.x.mean for point in points)
 
     def costs(point: Point) -> tuple[float, float]:
         return levels[point.x.mean], sign * point.y.mean

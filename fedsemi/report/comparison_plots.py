@@ -10,11 +10,13 @@ from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, COLOURS, GREY, INK, Canvas, Plot, house_style, tick_decades
 from fedsemi.report.comparison import Configuration, Point, pareto_front, points_of
+from fedsemi.report.seed_plots import seed_plots
 
 _MARKERS = "osD^vP<X"
 _MOST_NUMBERED = 40
 _LOG_FROM_RATIO = 20
 _EPSILONS = {"claim_epsilon": "claimed", "training_epsilon": "accountant"}
+_RANGES = " A bar runs from the lowest seed to the highest."
 # The ε axis shows these already.
 _STRENGTH_KEYS = ("privacy.noise_multiplier", "privacy.target_epsilon", "privacy.epsilon")
 
@@ -49,6 +51,7 @@ class ComparisonPlots:
                     *self._trade_offs(group, "claim_epsilon", scope, suffix),
                     *self._trade_offs(group, audited, scope, suffix),
                     *self._gap(group, audited, scope, suffix),
+                    *seed_plots(group, suffix),
                 ]
                 yield Section(f"Audits of {scope}", plots, group)
             # Where every claim covers the run, it is the accountant's ε and has been drawn.
@@ -88,6 +91,7 @@ class ComparisonPlots:
             if kind == "audited":
                 caption = f"{_whose(epsilon, group)} A point can lie to the left because the attack on it is weak."
                 caption += " Bounds at the cap of the arithmetic are left out." * (len(points) < len(found))
+            caption += _RANGES * any(len(point.configuration.entries) > 1 for point in points)
             caption += " A refuted configuration is never on the front." * any(
                 point.configuration.refuted for point in points
             )
@@ -107,6 +111,7 @@ class ComparisonPlots:
         panel.set(xlim=(left, right), ylim=(-0.03 * top, top), xlabel=f"claimed ε for {scope}", ylabel="audited ε")
         caption = f"{_whose(audited, group)} Above the line it exceeds its claim."
         caption += " A point below the line can be refuted too, by its curve or its whole run."
+        caption += _RANGES * any(len(point.configuration.entries) > 1 for point in points)
         yield canvas.finish(f"gap-{suffix}", "Audited against claimed ε", caption)
 
     def _scatter(self, canvas: Canvas, points: list[Point], may_be_logarithmic: bool) -> None:

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from fedsemi.report.questions import this_canary
 from fedsemi.results.result import Result
 from fedsemi.stats import Floats
+from fedsemi.stats.intervals import tpr_interval
 from fedsemi.stats.roc import roc
 
 _ROC_POINTS, _MOST_BINS, _FEWEST_BINS = 120, 60, 10
+_BAND_EVERY = 3
 # The share of each tail that goes to the outermost bin, so that outliers cannot squash the rest.
 _TAIL = 0.001
 
@@ -34,10 +36,12 @@ class Evidence:
     histogram: Histogram | None
     claimed_curve: tuple[Floats, Floats] | None
     canary: NDArray[np.float32] | None
+    band: Floats | None = None
+    """For the strongest row's ROC, three rows: false-positive rates, and the ends of the interval at each."""
 
 
 def read_evidence(result: Result) -> Evidence:
-    rocs, histogram, question = {}, None, this_canary(result)
+    rocs, histogram, band, question = {}, None, None, this_canary(result)
     if not question:
         return Evidence({}, None, result.claimed_curve(), None)
     best = question.best
@@ -48,9 +52,12 @@ def read_evidence(result: Result) -> Evidence:
         rocs[row.attack] = fprs, roc(absent, present, fprs)
         if row is best:
             histogram = histogram_of(absent, present)
+        if row is best and row.auc_interval:
+            level = 1 - result.confidence
+            band = np.array([(fpr, *tpr_interval(absent, present, fpr, level)) for fpr in fprs[:-1:_BAND_EVERY]]).T
     # Every canary that can be pictured is real rows, or was crafted from them.
     canary = result.canary_images(best.round) if result.show_data else None
-    return Evidence(rocs, histogram, result.claimed_curve(), canary)
+    return Evidence(rocs, histogram, result.claimed_curve(), canary, band)
 
 
 def histogram_of(absent: Floats, present: Floats) -> Histogram:

@@ -79,6 +79,8 @@ class Lead:
     def source(self, covers: Covers) -> str:
         """Of the certified figure."""
         result, worst = self.result, f"the worst {self.result.claim.unit}"
+        if covers != result.claim.covers and not result.training.composed_steps:
+            return f"For {worst}, sending the same update in each of its turns."
         if covers != result.claim.covers:
             return f"For {worst}, taking part like any other; composed of {result.training.composed_steps:,} steps."
         row = self.violation.row if self.violation else strongest(result.rows)

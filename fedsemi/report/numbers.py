@@ -1,5 +1,6 @@
 """Figures as text. Rounding never raises a lower bound, and never hides which of two figures is the larger."""
 
+import math
 from decimal import ROUND_FLOOR, Context, Decimal
 
 # A float has no more.
@@ -37,6 +38,14 @@ def digits_apart(lower: float | None, other: float | None) -> int:
 def apart(lower: float | None, other: float | None) -> tuple[str, str]:
     digits = digits_apart(lower, other)
     return floored(lower, digits), number(other, digits)
+
+
+def interval_text(interval: tuple[float, float] | None, digits: int) -> str:
+    """Of a rate, rounded outwards."""
+    if interval is None:
+        return ""
+    scale = 10**digits
+    return f"{math.floor(interval[0] * scale) / scale:.{digits}f}–{math.ceil(interval[1] * scale) / scale:.{digits}f}"
 
 
 def percent(share: float) -> str:

@@ -18,6 +18,8 @@ from fedsemi.core.grouping import grouped
 from fedsemi.report import numbers, wording
 from fedsemi.report.aimed_plots import aimed_plots
 from fedsemi.report.canvas import Plot
+from fedsemi.report.choice import picks, setting_sentence
+from fedsemi.report.clients import client_plots
 from fedsemi.report.comparison import Entry, cautions, caveats_of, configurations, sweep_entries
 from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence
@@ -34,7 +36,13 @@ from fedsemi.scenario.games import game_of
 class Page:
     title: str
     body: str
-    plot_files: dict[str, str | bytes]
+    plots: Sequence[Plot]
+    pictures: dict[str, bytes]
+
+    @property
+    def plot_files(self) -> dict[str, str | bytes]:
+        drawn = {f"{plot.name}.{kind}": getattr(plot, kind) for plot in self.plots for kind in ("svg", "pdf")}
+        return drawn | self.pictures
 
     @property
     def document(self) -> str:
@@ -49,9 +57,10 @@ def notebook_html(result: Result | SweepResult) -> str:
 
 def run_page(result: Result) -> Page:
     result = result.to_pass_on()
-    scenario, evidence = result.scenario, read_evidence(result)
+    scenario, evidence = result.scenario_to_pass_on, read_evidence(result)
     lead, of_canary = Lead(result), this_canary(result)
     plots = {"worst": aimed_plots(lead), "canary": canary_plots(result, evidence), "rounds": round_plots(result)}
+    plots["clients"] = client_plots(result)
     png = None if evidence.canary is None else canary_png(evidence.canary)
     # `base` is where this machine keeps the files, which a page that is passed on need not tell.
     settings = {key: value for key, value in scenario.as_dict().items() if key != "base" and value != {}}
@@ -75,7 +84,7 @@ def run_page(result: Result) -> Page:
         canary=png and base64.b64encode(png).decode(),
     )
     title = f"{wording.verdict_title(result.verdict)}: {result.folder.name}"
-    return Page(title, body, _svg_files(list(chain(*plots.values()))) | ({"canary.png": png} if png else {}))
+    return Page(title, body, list(chain(*plots.values())), {"canary.png": png} if png else {})
 
 
 def comparison_page(entries: Sequence[Entry], sweep: SweepResult | None, links: dict[str, str]) -> Page:
@@ -92,18 +101,16 @@ def comparison_page(entries: Sequence[Entry], sweep: SweepResult | None, links: 
         cautions=list(cautions(entries)),
         caveats=caveats_of(entry.result for entry in entries),
         links=links,
+        setting=setting_sentence(entries),
+        picks=picks(found),
     )
     title = f"{wording.verdict_title(sweep.verdict)}: {sweep.folder.name}" if sweep else f"{len(entries)} runs compared"
-    return Page(title, body, _svg_files([plot for section in drawn.sections for plot in section.plots]))
+    return Page(title, body, [plot for section in drawn.sections for plot in section.plots], {})
 
 
 def link(target: Path, folder: Path) -> str:
     """From a page in this folder."""
     return quote(os.fsencode(Path(os.path.relpath(target, folder.resolve())).as_posix()))
-
-
-def _svg_files(plots: Sequence[Plot]) -> dict[str, str | bytes]:
-    return {f"{plot.name}.svg": plot.svg for plot in plots}
 
 
 def _render(name: str, **values: Any) -> str:

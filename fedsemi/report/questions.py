@@ -7,6 +7,7 @@ from fedsemi.core.grouping import grouped
 from fedsemi.report.numbers import floored
 from fedsemi.report.wording import OBSERVERS
 from fedsemi.results.result import AIMED, Result, Row
+from fedsemi.stats.roc import REPORTED_FPRS
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,18 @@ class Question:
 
 def strongest(rows: Iterable[Row]) -> Row:
     return max(rows, key=lambda row: (row.epsilon_lower, row.epsilon_gaussian or 0, row.auc or 0))
+
+
+def roc_columns(row: Row) -> dict[str, float | None]:
+    """Its AUC and TPRs, each followed by the ends of its interval, under their names in the tables."""
+    figures = {"auc": (row.auc, row.auc_interval)}
+    for rate in map(str, REPORTED_FPRS):
+        figures[f"tpr_at_fpr_{rate}"] = (row.tpr_at_fpr or {}).get(rate), (row.tpr_intervals or {}).get(rate)
+    return {
+        name + end: value
+        for name, (estimate, interval) in figures.items()
+        for end, value in zip(("", "_low", "_high"), (estimate, *(interval or (None, None))), strict=True)
+    }
 
 
 def worst_case(result: Result) -> Question | None:

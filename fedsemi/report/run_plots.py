@@ -10,7 +10,7 @@ from fedsemi.core.grouping import grouped
 from fedsemi.report import wording
 from fedsemi.report.canvas import CLAIM, COLOURS, GREY, INK, Canvas, Plot, house_style, tick_decades
 from fedsemi.report.evidence import Evidence, Histogram
-from fedsemi.report.numbers import number
+from fedsemi.report.numbers import number, percent
 from fedsemi.report.questions import this_canary, worst_case
 from fedsemi.results.result import AIMED, Result, Row
 
@@ -33,7 +33,10 @@ def canary_plots(result: Result, evidence: Evidence) -> list[Plot]:
     plots, colours = [], _colours(result)
     with house_style():
         if evidence.histogram:
-            plots += [_roc(question.best, evidence, colours), _scores(question.best, evidence.histogram)]
+            plots += [
+                _roc(question.best, evidence, colours, result.confidence),
+                _scores(question.best, evidence.histogram),
+            ]
         # A lone bar adds nothing to an aimed row, and below a refuted claim it would read as a pass.
         if len(question.by_attack) > 1 or not (worst_case(result) or wording.is_refuted_by_curve(result)):
             plots.append(_attacks(result, question.best_of_each, colours))
@@ -110,7 +113,7 @@ def _attacks(result: Result, rows: list[Row], colours: dict[str, str]) -> Plot:
     return canvas.finish("attacks", title, caption + _no_pass(result))
 
 
-def _roc(best: Row, evidence: Evidence, colours: dict[str, str]) -> Plot:
+def _roc(best: Row, evidence: Evidence, colours: dict[str, str], confidence: float) -> Plot:
     canvas = Canvas()
     panel, low = canvas.panels[0], min(fprs[0] for fprs, _ in evidence.rocs.values())
     panel.set(xscale="log", yscale="log", xlim=(low, 1), ylim=(low, 1.15))
@@ -118,6 +121,12 @@ def _roc(best: Row, evidence: Evidence, colours: dict[str, str]) -> Plot:
         canvas.explain(attack, panel.plot(fprs, np.maximum(tprs, low / 2), color=colours[attack]))
     caption = "" if best.round is None else f"Round {best.round}. "
     caption += "The left end rests on a few scores, and is noisy."
+    if evidence.band is not None:
+        fprs, *ends = evidence.band
+        panel.fill_between(fprs, *np.maximum(ends, low / 2), color=colours[best.attack], alpha=0.2, lw=0)
+        caption += (
+            f" The band is the {percent(confidence)} confidence interval of {best.attack}, at each rate by itself."
+        )
     if evidence.claimed_curve:
         fprs, tprs = evidence.claimed_curve
         canvas.explain("claimed limit", panel.plot(fprs[fprs > 0], tprs[fprs > 0], "--", color=CLAIM))

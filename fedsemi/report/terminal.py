@@ -12,9 +12,10 @@ from rich.text import Text
 
 from fedsemi.core.visible import visible
 from fedsemi.report import wording
-from fedsemi.report.comparison import Entry, caveats_of
+from fedsemi.report.choice import picks
+from fedsemi.report.comparison import Entry, caveats_of, configurations, sweep_entries
 from fedsemi.report.lead import Lead, headline_sentence
-from fedsemi.report.numbers import apart, digits_apart, floored, number, p_text, percent
+from fedsemi.report.numbers import apart, digits_apart, floored, interval_text, number, p_text, percent
 from fedsemi.report.questions import observer_sentence, strongest, this_canary, unseen, worst_case
 from fedsemi.results.result import Plan, Result, Row, SweepPlan, SweepResult, Trace
 
@@ -176,6 +177,8 @@ def _print_questions(console: Console, lead: Lead) -> None:
     if canary := this_canary(result):
         console.print(f"{canary.title}, seeing {wording.OBSERVERS[canary.best.observer]}:", style="bold")
         console.print(wording.canary_sentence(result.scenario, result.claim), style="dim")
+        if result.clients:
+            console.print(_one_line(wording.clients_sentence(result)))
         rates, hits = list(canary.best.tpr_at_fpr or ()), any(row.tau_hit_rate is not None for row in canary.rows)
         rows = [
             [
@@ -190,6 +193,9 @@ def _print_questions(console: Console, lead: Lead) -> None:
         ]
         headings = ["round", "attack", "ε ≥", "Gaussian\nreading", "ceiling", "AUC", *_rate_headings(rates)]
         _print_table(console, [*headings, "test\nacc.", *["names\nτ"] * hits], rows)
+        if interval := interval_text(canary.best.auc_interval, 3):
+            title = _one_line(wording.row_title(canary.best))
+            console.print(f"The AUC of {title} is within {interval}, at {percent(result.confidence)} confidence.")
     if headline:
         console.print(f"* {_one_line(headline)}")
 
@@ -218,6 +224,10 @@ def _print_cells(console: Console, sweep: SweepResult) -> None:
         console.print(f"Some claims cover someone who sees {hidden}. Their audits saw less, so expect a gap.")
     for caveat in ("Each cell's verdict and bounds hold by themselves.", *caveats_of(results)):
         console.print(caveat, style="dim")
+    for budget, chosen in picks(configurations(sweep_entries(sweep))).items():
+        console.print(f"\n{_one_line(budget)}:", style="bold")
+        for pick in chosen:
+            console.print(_one_line(pick.sentence))
 
 
 def _cell_figures(result: Result) -> dict[str, str]:

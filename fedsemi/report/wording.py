@@ -78,9 +78,9 @@ def refuted_by(result: Result) -> list[str]:
 
 def caveats(rows: Sequence[Row], training: TrainingSummary) -> list[str]:
     """What must be said wherever these bounds are shown."""
-    composed = training.epsilon_lower is not None or any(row.composed_steps for row in rows)
+    composed = training.composed_steps or any(row.composed_steps for row in rows)
     capped = any(row.attack == AIMED and row.epsilon_lower >= NEAR_CAP for row in rows)
-    return [COMPOSED_CAVEAT] * composed + [CAP_MEANING] * capped
+    return [COMPOSED_CAVEAT] * bool(composed) + [CAP_MEANING] * capped
 
 
 def advice(scenario: Scenario) -> str:
@@ -133,8 +133,21 @@ def canary_sentence(scenario: Scenario, claim: Claim) -> str:
     if not game_of(scenario).federated:
         return "The canary is one point in one batch."
     kind = _CANARIES.get(scenario.canary.kind, "a {unit} that your own code draws").format(unit=claim.unit)
+    if scenario.canary.client is not None:
+        kind = "one of the data's own clients, with the rows that it holds"
     when = "may be sampled in every round" if scenario.sampled else "is in one round and in no other"
     return f"The canary is {kind}. It {when}."
+
+
+def client_label(position: int, name: str | None) -> str:
+    return f"client {position}" if name is None else printable(name)
+
+
+def clients_sentence(result: Result) -> str:
+    audited, *others = (client_label(client.position, client.name) for client in result.clients)
+    if not others:
+        return f"The audit is of {audited}."
+    return f"The audit is of {audited}, which is predicted to leak most. Next are {', '.join(others[:3])}."
 
 
 def aimed_sentence(claim: Claim) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fedsemi.core.errors import InputError
 from fedsemi.report.comparison import Entry, compared_entries, sweep_entries
-from fedsemi.report.tables import rounds_csv, summary_csv
+from fedsemi.report.tables import clients_csv, rounds_csv, summary_csv
 from fedsemi.results.folders import claimed, default_folder, refuse_if_no_marker, write_marker
 from fedsemi.results.ledger import Ledger
 from fedsemi.results.result import Result, SweepResult
@@ -23,7 +23,11 @@ _CANARY = "plots/canary.png"
 def write_run_report(result: Result, out: Path | None = None) -> None:
     from fedsemi.report.page import run_page
 
-    _write_page(run_page(result), {"rounds.csv": rounds_csv(result)}, out or result.folder)
+    out, tables = out or result.folder, {"rounds.csv": rounds_csv(result)}
+    # It holds names, so it stays in the run's own folder. Without private.json, writing it again would lose them.
+    if out.resolve() == result.folder and result.private and (table := result.client_table()):
+        tables["clients.csv"] = clients_csv(result, table, result.private.client_names)
+    _write_page(run_page(result), tables, out)
 
 
 def has_report(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 from zipfile import BadZipFile
 
 import numpy as np
@@ -19,6 +19,9 @@ from fedsemi.results.withheld import failure_note, old_note, without_metric_name
 from fedsemi.scenario.load import read_draft, read_stored
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.looks import Verdict
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMAT = 2
 AIMED = "aimed"
@@ -84,6 +87,13 @@ class Outcome(Record):
     as_html: ClassVar[Callable[[Any], str] | None] = None
     """The API lends it the report's page, which this package cannot import."""
 
+    as_frame: ClassVar[Callable[[Any], Any]]
+    """And the report's table."""
+
+    def to_frame(self) -> "DataFrame":
+        """A run's `rounds.csv`, or a sweep's `summary.csv`."""
+        return Outcome.as_frame(self)
+
     def _repr_html_(self) -> str | None:
         return Outcome.as_html(self) if Outcome.as_html else None
 
@@ -122,6 +132,15 @@ class Result(Outcome):
     def scenario(self) -> Scenario:
         """The resolved scenario."""
         return read_scenario(self.folder)
+
+    @property
+    def scenario_to_pass_on(self) -> Scenario:
+        """With a position in place of a client's name, unless the data may be shown."""
+        scenario = self.scenario
+        if self.show_data or not scenario.canary.names_client:
+            return scenario
+        canary = scenario.canary.model_copy(update={"client": self.clients[0].position if self.clients else None})
+        return scenario.model_copy(update={"canary": canary})
 
     def worded(self, show_data: bool) -> Self:
         """With or without the data's own values in its notes and findings."""

@@ -1,6 +1,7 @@
 """Two-sided confidence intervals for the ROC figures of sorted scores from independent trials."""
 
 import math
+from bisect import bisect_left, bisect_right
 
 import numpy as np
 from scipy import special
@@ -39,16 +40,17 @@ def tpr_interval(absent: Floats, present: Floats, fpr: float, level: float) -> I
     """With no assumption: two absent scores enclose the threshold, and the counts above them get binomial limits."""
     count, part = len(present), level / 4
     # The k-th largest absent score is above the threshold unless fewer than k are.
-    at_most = special.bdtr(np.arange(min(len(absent), _reach(fpr * len(absent))) + 1), len(absent), fpr)
-    fewest, most = int(np.searchsorted(at_most, part, "right")), int(np.searchsorted(at_most, 1 - part)) + 1
+    counts, at_most = range(len(absent) + 1), lambda above: special.bdtr(above, len(absent), fpr)
+    fewest, most = bisect_right(counts, part, key=at_most), bisect_left(counts, 1 - part, key=at_most) + 1
     surely = count - np.searchsorted(present, absent[-fewest], "right") if fewest else 0
     missed = np.searchsorted(present, absent[-most], "left") if most <= len(absent) else 0
     return _lower(float(surely), count, part), 1 - _lower(float(missed), count, part)
 
 
-def _reach(mean: float) -> int:
-    """A binomial count never gets this far above its mean."""
-    return int(mean + 10 * math.sqrt(mean)) + 50
+def mean_interval(values: Floats, level: float) -> Interval:
+    """Student's, for two or more independent values."""
+    half = special.stdtrit(len(values) - 1, 1 - level / 2) * values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() - half), float(values.mean() + half)
 
 
 def _lower(hits: float, draws: float, level: float) -> float:

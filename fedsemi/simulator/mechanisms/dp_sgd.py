@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class DpSgd(Mechanism):
     unit = "record"
     observers = ("steps", "messages", "models")
+    trusts_server = False
 
     @property
     def step_privacy(self) -> StepPrivacy:

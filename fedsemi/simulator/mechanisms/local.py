@@ -19,6 +19,7 @@ class Local(Mechanism):
     """The server sees who takes part, so sampling amplifies nothing."""
 
     observers: ClassVar[tuple[Sees, ...]] = ("messages", "models")
+    trusts_server = False
 
     @property
     def share(self) -> float:
