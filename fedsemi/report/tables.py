@@ -61,7 +61,7 @@ def frame_of(result: Result | SweepResult) -> Any:
     import pandas as pd
 
     text = rounds_csv(result) if isinstance(result, Result) else summary_csv(sweep_entries(result))
-    return pd.read_csv(io.StringIO(text), keep_default_na=False, na_values=[""], float_precision="round_trip")
+    return pd.read_csv(io.StringIO(text), keep_default_na=False, na_values=[""])
 
 
 def summary_csv(entries: Sequence[Entry]) -> str:
