@@ -37,5 +37,6 @@ def weighted_sum(sums: Mapping[int, Tensor], weights: Mapping[int, float]) -> Te
     (first, weight), *others = weights.items()
     total = sums[first] if weight == 1 else sums[first] * weight
     for step, weight in others:
-        total = total.add(sums[step], alpha=weight)
+        own = total is not sums[first] and len(total) >= len(sums[step])
+        total = total.add_(sums[step], alpha=weight) if own else total.add(sums[step], alpha=weight)
     return total

@@ -28,6 +28,9 @@ from fedsemi.simulator.system import State, Streams
 from fedsemi.simulator.training import Federation
 from fedsemi.simulator.units import UNITS
 
+# Correlated noise reads its earlier draws in each round. Counted so, a batch is small enough to keep them in the cache.
+_CORRELATED_TENSORS = 6
+
 
 @dataclass(frozen=True)
 class AuditPlan:
@@ -128,7 +131,8 @@ class SimulatorRun(TrainingRun):
             self.unit.auditing_client(canary, replaces, self._clients, self._split.reference, models),
             insertion,
             lambda state, cohort, streams: [null.updates(state, cohort, streams.honest)],
-            2 * len(released) + from_start * 2 * system.sampler.size,
+            (2 + _CORRELATED_TENSORS * system.mechanism.correlated) * len(released)
+            + from_start * 2 * system.sampler.size,
         )
 
     def honest(self, round_: int, insertion: Insertion, rounds: int) -> HonestClients:
