@@ -82,7 +82,7 @@ def setting_sentence(entries: Sequence[Entry]) -> str:
     scenarios = [entry.scenario for entry in entries if entry.scenario and entry.scenario.audit.game != "mean"]
     built_in = [scenario for scenario in scenarios if not scenario.flower.app]
     targets = (scenario.privacy.target_epsilon for scenario in scenarios)
-    facts = {
+    facts: dict[str, Sequence[object]] = {
         "Data": [scenario.data.source for scenario in built_in],
         "Model": [scenario.model.kind for scenario in built_in],
         "Clients": [scenario.data.clients for scenario in scenarios],

@@ -30,11 +30,11 @@ def _map(result: Result, table: ClientTable) -> Plot:
     names = result.private.client_names if result.show_data and result.private else []
     labels = [client_label(at, names[at] if names else None) for at in table.clients[order].tolist()]
     labels = [label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…" for label in labels]
-    canvas = Canvas((0.12, max(0.12 * len(order), 1.0)), left=0.3 + 0.06 * max(map(len, labels)), top=0.45)
+    canvas = Canvas((0.12, max(0.12 * len(order), 1.0)), left=0.3 + 0.06 * max(map(len, labels)), top=0.52)
     key, panel = canvas.panels
     cells = panel.imshow(table.epsilon_predicted[order], cmap="viridis", aspect="auto", interpolation="none")
     panel.figure.colorbar(cells, key, orientation="horizontal", ticklocation="top").set_ticks(MaxNLocator(5))
-    key.set_title("predicted ε", fontsize=9, pad=18)
+    key.set_title("predicted ε", fontsize=9, pad=23)
     columns = np.arange(0, len(table.rounds), -(-len(table.rounds) // 10))
     panel.set_xticks(columns, list(map(str, table.rounds[columns])))
     panel.set_yticks(range(len(order)), labels, fontsize=7)

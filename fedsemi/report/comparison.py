@@ -115,7 +115,9 @@ class Point(NamedTuple):
 
 def sweep_entries(sweep: SweepResult) -> list[Entry]:
     return [
-        Entry(cell.name, cell.settings, cell.result, cell.error, cell.result and cell.result.scenario_to_pass_on)
+        Entry(
+            cell.name, cell.settings, cell.result, cell.error, cell.result.scenario_to_pass_on if cell.result else None
+        )
         for cell in sweep.to_pass_on().cells
     ]
 

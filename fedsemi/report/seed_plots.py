@@ -94,7 +94,10 @@ def _by_configuration(found: list[_Seeds], confidence: float, meaning: str, suff
         if dots:
             (at, mean, low, high), (places, _, bottoms, tops) = np.array(dots).T, np.array(bands).T
             band = panel.vlines(places, bottoms, tops, color=COLOURS[0], alpha=0.3, lw=min(120 / len(found), 24))
-            canvas.explain("band", panel.fill([], [], color=COLOURS[0], alpha=band.get_alpha(), lw=0))
+            canvas.explain(
+                f"{percent(confidence)} interval of the mean",
+                panel.fill([], [], color=COLOURS[0], alpha=band.get_alpha(), lw=0),
+            )
             panel.vlines(at, low, high, color=INK, lw=0.8)
             canvas.explain("one seed, with its trials' interval", panel.plot(at, mean, "o", color=INK, ms=2.5))
     canvas.panels[0].set_xlim(found[0].configuration.number - 0.6, found[-1].configuration.number + 0.6)

@@ -29,8 +29,8 @@ def outcome_notes(
     yield from game_of(scenario).scope(scenario, claim)
     if scenario.canary.client is not None and claim.covers == "round":
         yield (
-            "The canary is one of the data's own clients. Its other turns are the same in both worlds, so this is what "
-            "one more round tells about it. Predicted figures are no bounds."
+            "The client's other turns are the same in both worlds, so this is what one more round tells about it. "
+            "Predicted figures are no bounds."
         )
     yield from caveats(rows, training)
     best = max(rows, key=lambda row: row.epsilon_lower)
