@@ -84,7 +84,7 @@ print(len(cells), *{"torch", "flwr", "ray", "scipy"} & set(sys.modules))
     assert done.stdout.split() == [str(len(MECHANISMS))]
 
 
-@pytest.mark.parametrize("mechanism", ["none", "adaptive", "distributed", "ftrl", "dp-sgd"])
+@pytest.mark.parametrize("mechanism", ["none", "adaptive", "distributed", "skellam", "ftrl", "blt", "dp-sgd"])
 def test_training_gives_the_same_snapshots_without_flower(audit, monkeypatch, mechanism):
     settings = TINY | {"privacy.mechanism": mechanism, "training.dropout": 0.2, "training.rounds": 3, "audit.trials": 8}
     settings |= {"server.optimizer": "fedavgm", "training.clients_per_round": 4}

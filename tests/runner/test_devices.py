@@ -18,6 +18,8 @@ PATHS = {
     "adaptive": {"privacy.mechanism": "adaptive", "server.optimizer": "fedyogi", "canary.kind": "crafted"},
     "distributed": {"privacy.mechanism": "distributed", "training.dropout": 0.3, "privacy.neighbours": "replace"},
     "ftrl": {"privacy.mechanism": "ftrl", "audit.release_every": 2, "canary.kind": "mislabelled"},
+    "blt": {"privacy.mechanism": "blt", "canary.client": "all", "training.proximal_mu": 0.1},
+    "skellam": {"privacy.mechanism": "skellam", "training.dropout": 0.3},
     # A cohort large enough that the canary is drawn in some of the few trials.
     "none": {
         "privacy.mechanism": "none",

@@ -178,7 +178,9 @@ def test_a_sampled_canary_record_is_hosted_by_a_client_that_gets_a_turn():
     assert mechanism.most_exposed("run").max() < 4 and len(mechanism.run_claims()) <= 4
 
 
-@pytest.mark.parametrize("mechanism", ["central", "adaptive", "local", "distributed", "ftrl", "dp-sgd"])
+@pytest.mark.parametrize(
+    "mechanism", ["central", "adaptive", "local", "distributed", "skellam", "ftrl", "blt", "banded", "dp-sgd"]
+)
 def test_target_epsilon_is_met(mechanism):
     description = small_subject({"privacy.mechanism": mechanism, "privacy.target_epsilon": 2}).description
     assert 1.99 < description.training.epsilon <= 2
