@@ -255,7 +255,7 @@ def test_scopes_units_and_utilities_never_share_a_plot(tmp_path):
     rebuild_report([run.folder for run in runs], tmp_path / "out")
     numbered = {
         path.stem: {text.text for text in ElementTree.parse(path).iter() if "7.5px" in text.get("style", "")}
-        for path in (tmp_path / "out" / "plots").iterdir()
+        for path in (tmp_path / "out" / "plots").glob("*.svg")
     }
     assert numbered == {
         **{f"{name}-round-client": {"1"} for name in ("accuracy-claimed", "accuracy-audited", "gap")},

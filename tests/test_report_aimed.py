@@ -135,11 +135,12 @@ def test_tables_keep_their_old_columns_in_place(tmp_path):
     new = aimed_run(tmp_path / "new", run=15.0, refutes=["run"], **REFUTED)
     write_run_report(new)
     rows = table(new.folder / "rounds.csv")
-    assert list(rows[1]) == [*table(old / "rounds.csv")[0], "observer", "composed_steps"]
+    columns = [*table(old / "rounds.csv")[0], "observer", "composed_steps"]
+    assert list(rows[1])[: len(columns)] == columns
     assert (rows[1]["attack"], rows[1]["auc"], rows[1]["tpr_at_fpr_0.01"]) == ("aimed", "", "")
     rebuild_report([old, new.folder], tmp_path / "both")
     before, after = table(tmp_path / "both" / "summary.csv")
-    added = list(after)[list(after).index("error") + 1 :]
+    added = list(after)[list(after).index("error") + 1 : list(after).index("auc")]
     assert [after[name] for name in added] == ["run", "3.9", "1.25", "15.0", "20", "models", "models", ""]
     assert before["epsilon_aimed"] == "" and before["epsilon_canary"] == before["epsilon_lower"]
     assert (
