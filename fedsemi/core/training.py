@@ -34,7 +34,7 @@ class Training(Table):
     clients_per_round: Annotated[Count, Field(le=MAX_CLIENTS)] = 10
     """The cohort's size, or its expected size under `poisson`. By default at most the population."""
     sampling: Sampling = "poisson"
-    """How a cohort is drawn. By default `fixed` under `distributed` and `skellam`, and `cyclic` under `ftrl`, `blt`
+    """How a cohort is drawn. By default `fixed` under `distributed`, and `cyclic` under `skellam`, `ftrl`, `blt`
     and `banded`."""
     min_separation: Annotated[Count, Field(le=MAX_CLIENTS)] | None = None
     """`blt`, `banded`: the claim covers a client who returns after so many rounds. By default, and at most, what

@@ -29,7 +29,7 @@ from fedsemi.simulator.training import Federation
 from fedsemi.simulator.units import UNITS
 
 # Correlated noise reads its earlier draws in each round. Counted so, a batch is small enough to keep them in the cache.
-_CORRELATED_TENSORS = 6
+_CORRELATED_TENSORS = 3
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ def test_both_add_less_error_to_the_running_sum_than_the_tree(rounds, separation
 
 
 def test_the_memory_does_not_grow_with_the_rounds():
-    assert set(noise_matrix(subject_of("blt", 300, 100).mechanism)[1]) == {blt.BUFFERS}
+    (buffers,) = set(noise_matrix(subject_of("blt", 300, 100).mechanism)[1])
+    assert buffers <= blt.MOST_BUFFERS
     assert max(noise_matrix(subject_of("banded", 30, 10, **{"privacy.bands": 4}).mechanism)[1]) == 3
 
 

@@ -71,7 +71,7 @@ def test_with_enough_bits_the_claim_is_dp_accountings_for_gaussian_noise():
         settings = {"privacy.mechanism": "skellam", "privacy.noise_multiplier": 4.0, "privacy.bits": bits}
         return small_subject(settings).description.training.epsilon
 
-    gaussian = dp.rdp.RdpAccountant(range(2, 64)).compose(dp.GaussianDpEvent(4.0), 4).get_epsilon(1e-5)
+    gaussian = dp.rdp.RdpAccountant(range(2, 64)).compose(dp.GaussianDpEvent(4.0), 2).get_epsilon(1e-5)
     assert claimed(20) == pytest.approx(gaussian, rel=1e-3) and claimed(8) > 1.5 * gaussian
 
 

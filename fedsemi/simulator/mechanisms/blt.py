@@ -19,8 +19,8 @@ from fedsemi.stats import Floats
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A fourth lowers the error by under 1%, and each costs two passes over the model in every round.
-BUFFERS = 3
+# A buffer costs two passes over the model in every round, so it must take this share off the squared error.
+MOST_BUFFERS, _WORTH_A_BUFFER = 4, 0.01
 # A decay any closer to 1 would be rounded to it in single precision.
 _LARGEST_LOGIT = 12.0
 
@@ -29,7 +29,7 @@ class Blt(MatrixMechanism):
     @cached_property
     def buffers(self) -> tuple[Floats, Floats]:
         """Their decays θ, and their weights ω."""
-        return _fitted(self.training.rounds, self.separation)
+        return _fewest(self.training.rounds, self.separation)
 
     @cached_property
     def coefficients(self) -> Floats:
@@ -53,8 +53,18 @@ def _column(decays: Floats, weights: Floats, rounds: int) -> Floats:
 
 
 @lru_cache(maxsize=16)
-def _fitted(rounds: int, separation: int) -> tuple[Floats, Floats]:
-    """Minimises the mean squared error of the running sums at a fixed ε."""
+def _fewest(rounds: int, separation: int) -> tuple[Floats, Floats]:
+    error, buffers = _fitted(rounds, separation, 1)
+    for count in range(2, MOST_BUFFERS + 1):
+        lower, more = _fitted(rounds, separation, count)
+        if lower > error - _WORTH_A_BUFFER:
+            break
+        error, buffers = lower, more
+    return buffers
+
+
+def _fitted(rounds: int, separation: int, count: int) -> tuple[float, tuple[Floats, Floats]]:
+    """The logarithm of the least mean squared error of the running sums at a fixed ε, and the buffers that give it."""
 
     def buffers(logits: Floats) -> tuple[Floats, Floats]:
         # The weights add up to less than 1, so the column never rises, as the claim needs.
@@ -63,14 +73,15 @@ def _fitted(rounds: int, separation: int) -> tuple[Floats, Floats]:
     def log_error(logits: Floats) -> float:
         decays, weights = buffers(logits)
         denominator = np.poly(decays)
-        rest = sum(weight * np.poly(np.delete(decays, at)) for at, weight in enumerate(weights))
+        rest = sum(weight * np.atleast_1d(np.poly(np.delete(decays, at))) for at, weight in enumerate(weights))
         sums = running_sums(denominator + np.append(0, rest), denominator, rounds)
         column = np.pad(_column(decays, weights, rounds), (0, -rounds % separation))
         all_turns = column.reshape(-1, separation).cumsum(0).ravel()[:rounds]
         return float(np.log(lasting(rounds) @ sums**2 * (all_turns @ all_turns)))
 
     # Memories of one round up to the separation, the longer ones with less weight.
-    spans = np.log(np.geomspace(0.5, min(separation, rounds), BUFFERS))
-    bounds = [(-_LARGEST_LOGIT, _LARGEST_LOGIT)] * 2 * BUFFERS
+    spans = np.log(np.geomspace(min(separation, rounds), 0.5, count))
+    bounds = [(-_LARGEST_LOGIT, _LARGEST_LOGIT)] * 2 * count
     start = np.append(spans, -1 - spans / 2)
-    return buffers(optimize.minimize(log_error, start, jac="3-point", bounds=bounds, options={"maxiter": 100}).x)
+    found = optimize.minimize(log_error, start, jac="3-point", bounds=bounds, options={"maxiter": 100})
+    return float(found.fun), buffers(found.x)

@@ -75,6 +75,7 @@ class SkellamReleases:
 
 class Skellam(Distributed):
     Options = SkellamOptions
+    samplings = ("cyclic", "fixed")
 
     @classmethod
     def defaults(cls, training: Training) -> dict[str, Any]:
