@@ -15,7 +15,8 @@ Interval = tuple[float, float]
 def auc_interval(absent: Floats, present: Floats, level: float) -> Interval:
     """Approximate: the binomial limits for as many comparisons as would have DeLong's variance.
 
-    Sides that never overlap have no variance to go by. They count as one comparison for each trial, which is exact.
+    That variance misses outcomes too rare to have been met, such as a skipped round, so each limit also leaves room
+    for as large a share of them as could have gone unseen.
     """
     area = auc(absent, present)
     variance = sum(
@@ -23,10 +24,13 @@ def auc_interval(absent: Floats, present: Floats, level: float) -> Interval:
         / (4 * len(other) ** 2 * len(own))
         for own, other in ((absent, present), (present, absent))
     )
-    comparisons = area * (1 - area) / variance if variance else min(len(absent), len(present))
-    return _lower(area * comparisons, comparisons, level / 2), 1 - _lower(
-        (1 - area) * comparisons, comparisons, level / 2
-    )
+    trials = min(len(absent), len(present))
+    comparisons = area * (1 - area) / variance if variance else trials
+
+    def lower(share: float) -> float:
+        return min(_lower(share * comparisons, comparisons, level / 2), share * _lower(trials, trials, level / 2))
+
+    return lower(area), 1 - lower(1 - area)
 
 
 def tpr_intervals(absent: Floats, present: Floats, level: float) -> dict[str, Interval | None]:

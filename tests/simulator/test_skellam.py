@@ -38,7 +38,7 @@ def test_a_message_is_whole_numbers_within_the_modulus_and_the_claimed_norm(bits
     assert vector.norm(dim=1).max() <= mechanism.rounded_norm
 
 
-@pytest.mark.parametrize("bits", [10, 20])
+@pytest.mark.parametrize("bits", [10, 18])
 def test_the_sum_of_messages_decodes_to_the_clipped_mean_and_the_stated_noise(bits):
     mechanism, table = skellam(**{"privacy.bits": bits}), Rng(CPU, 1).normal(10, SIZE)
     sums = sent(mechanism, table, 200)
@@ -72,7 +72,13 @@ def test_with_enough_bits_the_claim_is_dp_accountings_for_gaussian_noise():
         return small_subject(settings).description.training.epsilon
 
     gaussian = dp.rdp.RdpAccountant(range(2, 64)).compose(dp.GaussianDpEvent(4.0), 2).get_epsilon(1e-5)
-    assert claimed(20) == pytest.approx(gaussian, rel=1e-3) and claimed(8) > 1.5 * gaussian
+    assert claimed(18) == pytest.approx(gaussian, rel=1e-3) and claimed(8) > 1.5 * gaussian
+
+
+@given(st.floats(-2, 6))
+def test_poisson_rates_stay_far_below_what_saturates_on_cuda(log_noise):
+    mechanism = skellam(**{"privacy.bits": 32, "privacy.noise_multiplier": 10**log_noise})
+    assert (mechanism.noise_multiplier * mechanism.unit_norm) ** 2 / 2 < 2**30
 
 
 def test_too_few_bits_are_refused():

@@ -19,10 +19,18 @@ def covered(intervals, truth):
     return np.mean([low <= truth <= high for low, high in intervals])
 
 
-@pytest.mark.parametrize(("shift", "count", "most"), [(0, 200, 0.975), (1, 1000, 0.975), (3, 300, 0.985), (5, 100, 1)])
+@pytest.mark.parametrize(("shift", "count", "most"), [(0, 200, 0.975), (1, 1000, 0.975), (3, 300, 0.995), (5, 100, 1)])
 def test_the_auc_is_covered_at_about_the_stated_rate(shift, count, most):
     intervals = [auc_interval(*sides, 0.05) for sides in samples(shift, count)]
     assert 0.925 <= covered(intervals, special.ndtr(shift / 2**0.5)) <= most
+
+
+@pytest.mark.parametrize(("shift", "count", "missed"), [(4, 200, 0), (4, 200, 0.01), (5, 1000, 0.002), (4, 500, 0.02)])
+def test_an_auc_near_one_is_covered_though_a_few_trials_miss_the_canary(shift, count, missed):
+    rng = np.random.default_rng(0)
+    present = np.sort(rng.normal(size=(600, count)) + shift * (rng.random((600, count)) >= missed))
+    intervals = [auc_interval(np.sort(rng.normal(size=count)), side, 0.05) for side in present]
+    assert covered(intervals, (1 - missed) * special.ndtr(shift / 2**0.5) + missed / 2) >= 0.93
 
 
 @pytest.mark.parametrize(("shift", "count"), [(0, 1000), (1, 100), (1, 3000), (4, 1000)])

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from fedsemi.core.rng import Rng
     from fedsemi.core.updates import Updates
 
-# A finer scale would need Poisson rates that torch no longer draws accurately. Further bits are headroom.
-_FINEST_BITS = 20
+# Poisson rates then stay under 2²⁹: on CUDA a draw has 32 bits, and saturates. Further bits are headroom.
+_FINEST_BITS = 18
 # The modulus holds so many deviations of a coordinate of the sum on either side, so under one in 10⁴ wraps around.
 _DEVIATIONS = 4
 # The paper's theorem is for whole orders.
@@ -41,7 +41,7 @@ _CURVE_POINTS = 100
 
 class SkellamOptions(DistributedOptions):
     bits: Annotated[Whole, Field(ge=4, le=32)] | None = None
-    """`skellam`: the size of each value that a client sends, by default 20. Rounding to fewer costs privacy."""
+    """`skellam`: the size of each value that a client sends, by default 18. Rounding to fewer costs privacy."""
 
 
 @dataclass(frozen=True)
