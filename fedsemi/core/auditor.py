@@ -32,6 +32,8 @@ class Contribution:
     data: Shards | None = None
     rows: int | None = None
     """Those that a client with an update reports. By default an ordinary client's."""
+    client: int | None = None
+    """Where the data is one of the run's own clients', its position. It then leaves the honest cohort."""
 
 
 class Auditor:
@@ -78,8 +80,8 @@ class Auditor:
         """A mask of those that get no noise in this round, if some do and others do not."""
         return None
 
-    def chance(self, round_: int) -> float:
-        """The probability that an auditing client that is sampled like any other takes part in this round."""
+    def chance(self, round_: int, client: int | None = None) -> float:
+        """The probability that this client, or else a sampled auditing client, takes part in this round."""
         return self.sampling_rate
 
     def windows(self, round_: int) -> list[Window]:

@@ -27,6 +27,11 @@ def outcome_notes(
             "this run, but say little about a model that learns. Lower the learning rates or the noise."
         )
     yield from game_of(scenario).scope(scenario, claim)
+    if scenario.canary.client is not None and claim.covers == "round":
+        yield (
+            "The client's other turns are the same in both worlds, so this is what one more round tells about it. "
+            "Predicted figures are no bounds."
+        )
     yield from caveats(rows, training)
     best = max(rows, key=lambda row: row.epsilon_lower)
     ceiling = best.epsilon_ceiling

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedsemi.core.auditor import Contribution
 from fedsemi.core.claims import Covers
@@ -26,6 +27,9 @@ from fedsemi.simulator.replay import RoundsReplay
 from fedsemi.simulator.system import State, Streams
 from fedsemi.simulator.training import Federation
 from fedsemi.simulator.units import UNITS
+
+# Correlated noise reads its earlier draws in each round. Counted so, a batch is small enough to keep them in the cache.
+_CORRELATED_TENSORS = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,16 @@ class SimulatorRun(TrainingRun):
     def candidates(self, count: int) -> Shards:
         return self._mocks(self._split.candidates, count, "candidates")
 
+    @property
+    def clients(self) -> Shards:
+        return self._clients
+
+    def honest_updates(self, round_: int, most: int) -> tuple[Tensor, Tensor]:
+        system, state = self._system, self.state_after(round_ - 1)
+        most = min(most, max(STORED_VALUES // system.model.size, 2 * system.sampler.size))
+        stored = StoredUpdates.of(system, state, self._clients, self.unit.stored_updates, most, self._threads)
+        return stored.table, stored.owners
+
     def trial_seconds(self, rounds: int) -> float:
         trained = self._system.sampler.size if self.from_start else self.unit.trains_in_replays
         return rounds * (self.vector_seconds + trained * self.client_seconds)
@@ -117,7 +131,8 @@ class SimulatorRun(TrainingRun):
             self.unit.auditing_client(canary, replaces, self._clients, self._split.reference, models),
             insertion,
             lambda state, cohort, streams: [null.updates(state, cohort, streams.honest)],
-            2 * len(released) + from_start * 2 * system.sampler.size,
+            (2 + _CORRELATED_TENSORS * system.mechanism.correlated) * len(released)
+            + from_start * 2 * system.sampler.size,
         )
 
     def honest(self, round_: int, insertion: Insertion, rounds: int) -> HonestClients:
