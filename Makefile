@@ -61,7 +61,7 @@ test-gpu:
 	PYTHONPATH="$(GPU_PATH)" $(GPU_PYTHON) benchmarks/gpu.py $(DEVICE)
 
 # The small libraries that such images lack, to take along where there is no network.
-GPU_PACKAGES = annotated-types cffi cryptography dm-tree dp-accounting opacus pycparser pydantic \
+GPU_PACKAGES = annotated-types dm-tree dp-accounting opacus pydantic \
 	pydantic-core tomli-w typing-inspection
 
 gpu-packages:
