@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from fedsemi.apps.dpsgd.protocol import FirstTraining, Fit, RealRecord, Watched
 from fedsemi.apps.scratch import Contents
 from fedsemi.diagnosis.replayed import Layout, Sending, Vector
 
@@ -57,6 +58,8 @@ class Inspect:
 
     federation: Federation
     name: Name
+    records: bool = False
+    """Whether to see if it trains with Opacus, which takes one call of its train function where it imports that."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Inspection:
     dear: bool
     """Whether a replay takes a fork, secure aggregation or a large model."""
     reads: dict[str, str]
+    imports_opacus: bool = False
+    with_opacus: FirstTraining | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ class Train:
 
     federation: Federation
     name: Name
+    records: bool = False
+    """Whether to watch its training with Opacus, in place of examining its train function."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +171,7 @@ class Survey:
     downloads: dict[Path, Path]
     seconds: float
     """Of the processor, for the whole run. They only limit a replay that never ends."""
+    watched: Watched | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +197,8 @@ class Way:
     """Whether the release is the auditing client's reply, as it leaves its mods."""
     evaluated: bool = False
     """Whether it is the model that clients are sent for evaluation, where that is another."""
+    record: RealRecord | None = None
+    """At record level, what the auditing client trains on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +250,39 @@ class Batch:
     jobs: list[Replay] | list[Attend]
     in_place: bool = False
     """On a copy of the strategy in the paused run itself, without a fork."""
+
+
+@dataclass(frozen=True)
+class Follow:
+    """A start of the app in which one client trains with Opacus. The answer is a `ScannedStep` for each of its steps."""
+
+    start: Start
+    host: int
+    steps: int
+    """Those that it took in the real run."""
+
+
+@dataclass(frozen=True)
+class Open(Follow):
+    """The client takes the first seat, and the answer is an `Opening`."""
+
+
+@dataclass(frozen=True)
+class PauseAtStep:
+    """Fork a paused run before this step of the followed client, counted from 0."""
+
+    step: int
+    follow: Follow
+
+
+@dataclass(frozen=True, eq=False)
+class StepReplays:
+    """For a run that is paused at a step. The answer is replays × coordinates."""
+
+    fit: Fit
+    copies: int
+    names: list[Name]
+    directions: Vector | None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,19 @@ class Layout:
     shapes: dict[str, tuple[int, ...]]
     picked: dict[str, NDArray[np.intp]] = field(default_factory=dict)
 
+    @classmethod
+    def sampled(cls, shapes: dict[str, tuple[int, ...]], coordinates: int) -> "Layout":
+        """With at most about so many, a power of two, from every tensor."""
+        sizes = np.array([math.prod(shape) for shape in shapes.values()])
+        caps = 2 ** np.arange(coordinates.bit_length())[::-1]
+        most, picked = next(most for most in caps if sizes.clip(max=most).sum() <= coordinates or most < 2), {}
+        for name, size in zip(shapes, sizes.tolist(), strict=True):
+            if size > most and sizes.sum() > coordinates:
+                # The first coordinates show draws that tensors share, and the scattered ones a fault in any part.
+                scattered = np.random.default_rng(size).choice(size - most // 2, most - most // 2, replace=False)
+                picked[name] = np.concatenate([np.arange(most // 2), most // 2 + np.sort(scattered)])
+        return cls(shapes, picked)
+
     @cached_property
     def places(self) -> dict[str, slice]:
         sizes = (len(self.picked[name]) if name in self.picked else math.prod(s) for name, s in self.shapes.items())

@@ -65,7 +65,7 @@ def group_steps(scan: ArrayLike, pairs: int, *, replayable: bool, rate: float = 
         member = int(part[np.argmin(means[part])])
         agrees = np.all(shifts[part] >= shifts[member] - _DISAGREEMENT * clipped[member], axis=1)
         found.append((tuple(sorted(part[agrees].tolist())), member))
-    at_stake = _worth(clipped, rate) * (1 + 1 / clipped)
+    at_stake = worth_of(clipped, rate) * (1 + 1 / clipped)
     roots = np.sqrt([len(steps) * at_stake[member] for steps, member in found])
     # A floor, so that no group is left with too few pairs to certify anything.
     floor = min(_LEAST_PAIRS / max(pairs, 1), 1 / len(found))
@@ -82,7 +82,7 @@ def group_order(groups: Sequence[Group], steps: int) -> list[int]:
     return [which.get(step, -1) for step in range(steps)]
 
 
-def _worth(shift: Floats, rate: float) -> Floats:
+def worth_of(shift: Floats, rate: float) -> Floats:
     """The Rényi divergence of order 2 of a sampled Gaussian step, which adds up over steps."""
     return np.logaddexp(0.0, 2 * math.log(max(rate, 1e-6)) + shift**2 + np.log(-np.expm1(-(shift**2))))
 
@@ -92,7 +92,7 @@ def _best_ends(ends: list[int], shifts: Floats, count: int, pairs: int, rate: fl
 
     `shifts` are those of the steps at which a group may end, and each step counts as much as its group's last.
     """
-    worth = _worth(shifts / (1 + _PAIRS_LOST * (1 + 1 / shifts) * count / max(pairs, 1)), rate)
+    worth = worth_of(shifts / (1 + _PAIRS_LOST * (1 + 1 / shifts) * count / max(pairs, 1)), rate)
     sizes = np.subtract.outer(ends, ends)
     gains = np.where(sizes > 0, sizes * worth[:, None], -np.inf)
     totals, chains = np.array(ends) * worth, [[end] for end in ends]

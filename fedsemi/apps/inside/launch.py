@@ -88,6 +88,12 @@ class Process:
     def failure(self, error: BaseException, where: str) -> Failure:
         if isinstance(error, InputError | AuditError):
             text = str(error)
+        elif isinstance(error, ValueError) and "add hooks twice" in str(error):
+            text = (
+                f"In {where}, Opacus was given a model that it had already wrapped. The model outlives a call of "
+                "your train function, as it does wherever one process serves several rounds or clients. Make the "
+                "model anew in each call, or undo the wrapping at its end with to_standard_module()."
+            )
         else:
             text = f"Your code failed in {where}:\n{users_traceback(error)}"
         return Failure(self.copy.in_users_terms(text), isinstance(error, InputError) and STOPPED not in text)

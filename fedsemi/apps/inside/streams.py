@@ -63,6 +63,11 @@ def reseed(name: Name) -> None:
         _seed(generator, key_of(*name, kind))
 
 
+def reseed_torch(name: Name) -> None:
+    """As `reseed` does, for code that is known to draw from nothing else."""
+    _seed(sys.modules["torch"].default_generator, key_of(*name, "torch"))
+
+
 def fork() -> int:
     """Python reseeds its global generator in a child, from entropy that no seed reaches."""
     state = _PYTHON.getstate()

@@ -63,10 +63,16 @@ class Inspector(Leaving):
         strategy = type(session.strategy).__name__ if session.strategy else "a loop of its own"
         nodes = implied_nodes(session.strategy, session.federation.nodes)
         dear = not session.looped or self._staged or parameters > _MANY_PARAMETERS
-        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, self.process.guard.record()))
+        self._leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, self.process.guard.record()))
+
+    def _leave(self, found: Inspection) -> NoReturn:
+        self.process.leave(found)
 
 
 class Trainer(Leaving):
+    examines = True
+    """Whether the train function is called again after the run, to see what it does with an update."""
+
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
         self._stored, self._calls = StoredReplies(), list[Call]()
@@ -147,7 +153,7 @@ class Trainer(Leaving):
         unseen = (
             one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in stored.entries[kind]
         )
-        for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4)]:
+        for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4) * self.examines]:
             stored.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
         latest = {one: rounds[max(rounds)] for one, rounds in sorted(stored.entries[kind].items())[:_MOST_PARTITIONS]}
         latest = {partition: entry for partition, entry in latest.items() if entry.trained}
@@ -155,7 +161,7 @@ class Trainer(Leaving):
         sends_weights = own or as_weights <= as_changes
         lengths = {partition: norm(entry.update(sends_weights)) for partition, entry in latest.items()}
         function, seeded = TrainFunction(longest=max(lengths.values())), frozenset[str]()
-        if not own:
+        if self.examines and not own:
             function, seeded = examination.of(lengths, sends_weights)
         layout = _layout(self._first, list(latest.values()), sends_weights)
         stored.keep_generators(seeded)
@@ -184,6 +190,9 @@ class Trainer(Leaving):
             downloads=guard.downloads(),
             seconds=time.process_time(),
         )
+        self._leave(survey)
+
+    def _leave(self, survey: Survey) -> NoReturn:
         self.process.leave(survey)
 
     def _stop(self, text: str) -> NoReturn:
@@ -210,14 +219,4 @@ def _layout(model: Model, entries: list[Entry], sends_weights: bool) -> Layout:
         if moved != floats.keys():
             moved |= {name for name, update in entry.update(sends_weights).items() if update.any()}
     shapes = {name: values.shape for name, values in floats.items() if name in moved} or shapes_of(floats)
-    sizes = np.array([math.prod(shape) for shape in shapes.values()])
-    most = next(
-        most for most in 2 ** np.arange(15, -1, -1) if sizes.clip(max=most).sum() <= _MOST_COORDINATES or most < 2
-    )
-    picked = {}
-    for name, size in zip(shapes, sizes.tolist(), strict=True):
-        if size > most and sizes.sum() > _MOST_COORDINATES:
-            # The first coordinates show draws that tensors share, and the scattered ones a fault in any part.
-            scattered = np.random.default_rng(size).choice(size - most // 2, most - most // 2, replace=False)
-            picked[name] = np.concatenate([np.arange(most // 2), most // 2 + np.sort(scattered)])
-    return Layout(shapes, picked)
+    return Layout.sampled(shapes, _MOST_COORDINATES)

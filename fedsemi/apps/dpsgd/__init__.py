@@ -1,0 +1,1 @@
+"""An app that trains with Opacus, as the subject of a record-level audit."""
