@@ -100,5 +100,5 @@ if __name__ == "__main__":
     rows = [against_plain_loop(kind, pfl_python) for kind in ("softmax", "mlp", "cnn")]
     print_table(["Model", "fedsemi (ms)", "Plain loop (ms)", "Ratio", "pfl (ms)", "Ratio"], rows)
     print()
-    rows = [against_opacus(kind) for kind in ("softmax", "mlp")]
+    rows = [against_opacus(kind) for kind in ("softmax", "mlp", "cnn")]
     print_table(["DP-SGD", "fedsemi (ms)", "Opacus's fastest mode", "Opacus (ms)", "Ratio"], rows)

@@ -27,6 +27,11 @@ class Batch:
     planted: tuple[Tensor, Tensor] | None = None
     """One more per-example gradient for each client or for all, and whether each client's step sampled it."""
 
+    @property
+    def shares(self) -> Tensor:
+        """Each row's share of its client's step, as clients × 1 × rows."""
+        return (self.mask / self.divisor[:, None]).unsqueeze(1)
+
 
 @dataclass(frozen=True)
 class ExtraRecord:

@@ -11,13 +11,15 @@ from fedsemi.core.shards import Shards
 from fedsemi.core.training import Schedule
 from fedsemi.models.model import Model
 from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
+from fedsemi.simulator.cnn_trainer import CnnTrainer
 from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.trainer import Trainer
 
 
 def fastest_trainer(model: Model) -> Trainer:
-    return StackTrainer(model) if StackTrainer.handles(model) else LoopTrainer(model)
+    batched = (trainer(model) for trainer in (StackTrainer, CnnTrainer) if trainer.handles(model))
+    return next(batched, None) or LoopTrainer(model)
 
 
 @dataclass(frozen=True)

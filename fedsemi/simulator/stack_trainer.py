@@ -6,6 +6,7 @@ Activations are indexed as clients × features × rows.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,33 @@ _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
 # From this many outputs, BLAS prefers the transposed product.
 _WIDE = 64
 _SECONDS_PER_PRODUCT = 1e-10
+
+
+class Gradient(Protocol):
+    """Of one layer's weight and bias, row by row."""
+
+    def squares(self) -> Tensor:
+        """Its squared norms, as clients × rows."""
+
+    def descend(self, weight: Tensor, bias: Tensor, factors: Tensor | None, rate: float) -> None:
+        """Take a step in place, with each row's gradient times its factor. It can be called once."""
+
+
+class LinearGradient(NamedTuple):
+    """A row's is error ⊗ (input, 1), so its norm needs no gradient."""
+
+    inputs: Tensor
+    error: Tensor
+    input_squares: Tensor | None = None
+
+    def squares(self) -> Tensor:
+        squares = self.inputs.square().sum(1) if self.input_squares is None else self.input_squares
+        return self.error.square().sum(1).mul_(squares + 1)
+
+    def descend(self, weight: Tensor, bias: Tensor, factors: Tensor | None, rate: float) -> None:
+        error = self.error if factors is None else self.error.mul_(factors)
+        weight.baddbmm_(error, self.inputs.mT, alpha=-rate)
+        bias.sub_(error.sum(2, keepdim=True), alpha=rate)
 
 
 @dataclass(frozen=True)
@@ -82,38 +110,47 @@ class StackTrainer:
         rng: Rng | None,
         pull_back: Callable[[], None],
     ) -> None:
-        weights, biases = tensors[::2], tensors[1::2]
-        inputs = _forward(weights, biases, batch.features.reshape(*batch.mask.shape, -1).mT)
-        errors = [self._output_error(inputs.pop(), batch.labels.unsqueeze(1))]
-        for weight, activation in zip(weights[:0:-1], inputs[:0:-1], strict=True):
-            errors.insert(0, _product(weight.mT, errors[0]).mul_(activation.sign()))
+        gradients, factors = self._gradients(tensors, batch), None
         pull_back()
-        divisor = batch.divisor.view(-1, 1, 1)
-        shares = batch.mask.unsqueeze(1) / divisor
         if privacy:
-            assert rng is not None and batch.squares is not None
-            shares *= clip_factors(_gradient_norms(batch.squares, inputs, errors), privacy.clip_norm).unsqueeze(1)
-            noise_step = -rate * privacy.noise_multiplier * privacy.clip_norm / divisor
+            assert rng is not None
+            first, *others = (gradient.squares() for gradient in gradients)
+            norms = sum(others, first).sqrt_().mul_(batch.divisor[:, None])
+            factors = clip_factors(norms, privacy.clip_norm).unsqueeze(1)
+            noise_step = -rate * privacy.noise_multiplier * privacy.clip_norm / batch.divisor
             for tensor in tensors:
-                tensor.addcmul_(rng.normal(*tensor.shape), noise_step)
+                tensor.addcmul_(rng.normal(*tensor.shape), _by_client(noise_step, tensor))
             if batch.planted:
                 gradient, sampled = batch.planted
-                clipped = clip_factors(vector_norm(gradient, dim=1), privacy.clip_norm)
-                share = (sampled * clipped).view(-1, 1, 1) / divisor
+                share = sampled * clip_factors(vector_norm(gradient, dim=1), privacy.clip_norm) / batch.divisor
                 for tensor, part in zip(tensors, self._tensors(gradient), strict=True):
-                    tensor.addcmul_(part, share, value=-rate)
-        for weight, bias, activation, error in zip(weights, biases, inputs, errors, strict=True):
-            weight.baddbmm_(error.mul_(shares), activation.mT, alpha=-rate)
-            bias.sub_(error.sum(2, keepdim=True), alpha=rate)
+                    tensor.addcmul_(part, _by_client(share, tensor), value=-rate)
+        for weight, bias, layer in zip(tensors[::2], tensors[1::2], gradients, strict=True):
+            layer.descend(weight, bias, factors, rate)
 
-    def _output_error(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The derivative of each row's loss by the outputs."""
+    def _gradients(self, tensors: list[Tensor], batch: Batch) -> list[Gradient]:
+        weights = tensors[::2]
+        inputs = _forward(weights, tensors[1::2], batch.features.reshape(*batch.mask.shape, -1).mT)
+        errors = [self._output_error(inputs.pop(), batch)]
+        for weight, activation in zip(weights[:0:-1], inputs[:0:-1], strict=True):
+            errors.insert(0, product(weight.mT, errors[0]).mul_(activation.sign()))
+        return [LinearGradient(inputs[0], errors[0], batch.squares), *map(LinearGradient, inputs[1:], errors[1:])]
+
+    def _output_error(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The derivative by the outputs of each row's loss, over the batch's divisor."""
+        labels = batch.labels.unsqueeze(1)
         if self.model.loss is squared_error:
-            return outputs.sub_(labels).mul_(2)
-        return outputs.softmax(1).scatter_(1, labels, -1.0, reduce="add")
+            error = outputs.sub_(labels).mul_(2)
+        else:
+            error = outputs.softmax(1).scatter_(1, labels, -1.0, reduce="add")
+        return error.mul_(batch.shares)
 
 
-def _product(weight: Tensor, columns: Tensor) -> Tensor:
+def _by_client(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
+def product(weight: Tensor, columns: Tensor) -> Tensor:
     """weight @ columns. BLAS is fastest when the longer side of the result is the contiguous one."""
     return torch.bmm(columns.mT, weight.mT).mT if weight.shape[1] >= _WIDE else torch.bmm(weight, columns)
 
@@ -122,13 +159,6 @@ def _forward(weights: list[Tensor], biases: list[Tensor], rows: Tensor) -> list[
     """The input of every layer, and then the outputs."""
     activations = [rows]
     for weight, bias in zip(weights, biases, strict=True):
-        product = _product(weight, activations[-1]).add_(bias)
-        activations.append(product if weight is weights[-1] else product.relu_())
+        outputs = product(weight, activations[-1]).add_(bias)
+        activations.append(outputs if weight is weights[-1] else outputs.relu_())
     return activations
-
-
-def _gradient_norms(row_squares: Tensor, inputs: list[Tensor], errors: list[Tensor]) -> Tensor:
-    """A linear layer's per-example gradient is error ⊗ (input, 1), so its norm needs no gradient."""
-    input_squares = [row_squares, *(activation.square().sum(1) for activation in inputs[1:])]
-    layers = [error.square().sum(1).mul_(squares + 1) for squares, error in zip(input_squares, errors, strict=True)]
-    return sum(layers[1:], layers[0]).sqrt_()

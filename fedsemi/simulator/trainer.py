@@ -1,4 +1,4 @@
-"""The interface of the two local trainers."""
+"""The interface of the local trainers."""
 
 from collections.abc import Iterable
 from typing import Protocol

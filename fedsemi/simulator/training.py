@@ -1,7 +1,7 @@
 """The training run, one client's message at a time. Flower carries these messages where it is installed."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from fedsemi.core.mechanism import Sums
 from fedsemi.core.shards import Shards
 from fedsemi.core.updates import Updates
-from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.system import State, System
 
 
@@ -33,10 +32,8 @@ class Federation:
     def message(self, client: int, round_: int, parameters: Tensor, config: dict[str, float]) -> Sums:
         system, rng = self.system, self.system.rng("training client", round_, client)
         memory = {name: parameters.new_tensor([[value]]) for name, value in config.items()}
-        # Opacus is the reference for DP-SGD, so these clients use it whatever the model.
-        local = replace(system.local, trainer=LoopTrainer(system.model)) if system.local.privacy else system.local
         seat = torch.tensor([[client]], device=system.device)
-        table = local.updates(parameters, self.clients, seat[0], rng)
+        table = system.local.updates(parameters, self.clients, seat[0], rng)
         updates = Updates.packed(table, torch.ones_like(seat, dtype=torch.bool), self.clients.sizes[seat])
         return system.mechanism.contribute([updates], system.model.size, memory, [rng])
 

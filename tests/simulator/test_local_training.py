@@ -1,4 +1,4 @@
-"""The two trainers against each other, against plain PyTorch, and against Opacus."""
+"""The trainers against each other, against plain PyTorch, and against Opacus."""
 
 import copy
 from dataclasses import replace
@@ -20,6 +20,7 @@ from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
 
 STACKS = {
+    "cnn": {"model.kind": "cnn"},
     "softmax": {},
     "mlp": {"model.kind": "mlp", "model.hidden": [12, 7]},
     "linear": {"model.kind": "linear", "data.source": "synthetic", "data.rows": 900, "training.learning_rate": 0.05},
@@ -47,11 +48,11 @@ def plain_update(system, shards, start, client):
     return torch.nn.utils.parameters_to_vector(module.parameters()).detach() - start
 
 
-@pytest.mark.parametrize("model", [*STACKS, "cnn"])
+@pytest.mark.parametrize("model", STACKS)
 def test_local_training_equals_a_plain_loop(model):
     unequal = {"data.alpha": 0.3, "data.clients": 12, "training.local_epochs": 2, "training.learning_rate": 0.05}
-    system, shards, state = small(unequal | STACKS.get(model, {"model.kind": "cnn"}))
-    assert isinstance(system.local.trainer, LoopTrainer if model == "cnn" else StackTrainer)
+    system, shards, state = small(unequal | STACKS[model])
+    assert isinstance(system.local.trainer, StackTrainer)
     starts = state.parameters + 0.05 * Rng(CPU, 0).normal(3, system.model.size)
     clients = shards.everyone
     expected = torch.stack([plain_update(system, shards, starts[client % 3], client) for client in clients.tolist()])
@@ -72,10 +73,10 @@ def test_batched_clipping_equals_opacus(model, extra):
     batches = list(poisson_batches(shards, torch.tensor([3]), 15, 6, Rng(CPU, 2), record))
     batched, opacus = (
         trainer(system.model).descend(state.parameters, batches, 0.3, StepPrivacy(1.5, 0.0), Rng(CPU, 3))
-        for trainer in (StackTrainer, LoopTrainer)
+        for trainer in (type(system.local.trainer), LoopTrainer)
     )
     torch.testing.assert_close(batched, opacus, atol=1e-5, rtol=1e-4)
-    unclipped = StackTrainer(system.model).descend(state.parameters, batches, 0.3, StepPrivacy(1e6, 0.0), Rng(CPU, 3))
+    unclipped = system.local.trainer.descend(state.parameters, batches, 0.3, StepPrivacy(1e6, 0.0), Rng(CPU, 3))
     assert not torch.allclose(batched, unclipped, atol=1e-3)
 
 
