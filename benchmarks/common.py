@@ -18,6 +18,7 @@ import torch
 from fedsemi.audit.methods.trials import BothWorlds
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.threads import work_on_one_thread
+from fedsemi.core.workspace import block_size_for
 from fedsemi.data.partition import Partition
 from fedsemi.runner.audit import audit_identity
 from fedsemi.runner.folder import RunFolder
@@ -70,7 +71,7 @@ def prepared(parts: Parts, round_: int) -> Iterator[tuple[BothWorlds, int]]:
     with TemporaryDirectory() as path, RunFolder.opened(Path(path), audit_identity(parts)) as folder:
         run = parts.subject.train(FolderWorkspace(folder, alone, parts.scenario.seed))
         preparation = parts.insertions.preparation_for(run)
-        yield BothWorlds(preparation.prepare(Insertion((round_,))).trials), preparation.block_size
+        yield BothWorlds(preparation.prepare(Insertion((round_,))).trials), block_size_for(preparation.seconds)
 
 
 def best_times(contenders: Mapping[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:

@@ -16,7 +16,7 @@ from fedsemi.audit.attacks.semi import step_features
 from fedsemi.core.errors import AuditError
 from fedsemi.core.releases import Releases
 from fedsemi.core.rng import Rng
-from fedsemi.core.workspace import block_size_for
+from fedsemi.core.workspace import BLOCK_SECONDS, block_size_for
 from fedsemi.diagnosis.horizon import Horizon
 from fedsemi.diagnosis.probes import Canary
 from fedsemi.diagnosis.replayed import Layout, Played, Sending, Vector
@@ -101,7 +101,7 @@ class AppRound:
 
     def batch_size(self, rounds: int) -> int:
         most = min(_LARGEST_BATCH, max(_BATCH_VALUES // (self.layout.size * rounds), 1))
-        return block_size_for(max(self.seconds * rounds, 0.25 / most))
+        return block_size_for(max(self.seconds * rounds, BLOCK_SECONDS / most))
 
     def settled(self, quiet: Sending, starts: int) -> "AppRound":
         """Replays from one state serve only if a replay's own seed decides its noise, whatever the start."""

@@ -20,6 +20,7 @@ from fedsemi.core.claims import Sees
 from fedsemi.core.insertion import Insertion
 from fedsemi.core.records import Finding
 from fedsemi.core.subject import Assessment, Description, Participation, Quality, TrainingRun
+from fedsemi.core.workspace import BLOCK_SECONDS
 from fedsemi.diagnosis.findings import Diagnosis, allowed_signal
 from fedsemi.diagnosis.horizon import CERTAIN
 from fedsemi.diagnosis.probes import IdleRoundError, Probes, Setting
@@ -74,8 +75,8 @@ class AppRun(TrainingRun):
     # Independent trials
 
     @property
-    def block_size(self) -> int:
-        return _replayed_of(self._usual).batch_size(1)
+    def seconds(self) -> float:
+        return BLOCK_SECONDS / _replayed_of(self._usual).batch_size(1)
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         """Of the weakest round alone. Probing in full is slow, so a quick scan picks the rounds that get it."""

@@ -19,7 +19,9 @@ Arrays = dict[str, NDArray[np.generic]]
 Advance = Callable[[float], None]
 
 # Long enough that saving and shipping a block cost little, short enough to lose little and to balance workers.
-_BLOCK_SECONDS = 0.25
+BLOCK_SECONDS = 0.25
+# A GPU does a core's work at least so many times as fast, once its batches are large.
+_SPEED = {"cpu": 1, "cuda": 64}
 _LARGEST_BLOCK = 2**15
 # What drawing, adding and scoring one value of a release costs on a core, and one call of torch.
 SECONDS_PER_VALUE, SECONDS_PER_CALL = 6e-9, 2e-6
@@ -50,7 +52,8 @@ class Job:
     """With `folder`, it names the files and the random streams. No two jobs of an audit share both."""
     experiment: Callable[[], Experiment]
     """Called only if something is left to run."""
-    block_size: int
+    seconds: float
+    """What one trial or pair costs a core, estimated from the scenario alone."""
     threadsafe: bool
 
 
@@ -88,9 +91,9 @@ def batch_size_for(values: int, device_type: str, tensors: int = 1) -> int:
     return _power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / tensors) / values, _LARGEST_BATCH)
 
 
-def block_size_for(seconds_per_trial: float) -> int:
+def block_size_for(seconds_per_trial: float, device_type: str = "cpu") -> int:
     """From an estimate that depends on the scenario alone: a timing would change the random streams."""
-    return _power_of_two(_BLOCK_SECONDS / seconds_per_trial, _LARGEST_BLOCK)
+    return _power_of_two(BLOCK_SECONDS * _SPEED[device_type] / seconds_per_trial, _LARGEST_BLOCK)
 
 
 def _power_of_two(value: float, most: int) -> int:

@@ -41,7 +41,10 @@ class Workers:
         gpu = torch.cuda.is_available()
         if compute.device == "cuda" and not gpu and not self._joins_a_cluster:
             raise InputError('compute.device: torch finds no CUDA device here. Use "auto" or "cpu".')
-        self.device = torch.device("cuda" if gpu and compute.device != "cpu" else "cpu")
+        # Those processes are forks, which cannot use CUDA.
+        self.device = torch.device("cuda" if gpu and compute.device != "cpu" and not in_processes else "cpu")
+        self.device_type = "cuda" if compute.device == "cuda" and not in_processes else self.device.type
+        """Of the trials, which may run on a cluster's GPUs."""
 
     @property
     def _joins_a_cluster(self) -> bool:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from fedsemi.core.files import write_atomically
 from fedsemi.core.records import Record
-from fedsemi.core.workspace import Advance, Arrays, Job
+from fedsemi.core.workspace import Advance, Arrays, Job, block_size_for
 from fedsemi.runner.blocks import BlockStore
 from fedsemi.runner.folder import RunFolder
 from fedsemi.runner.progress import Progress
@@ -56,11 +56,12 @@ class FolderWorkspace:
         return record
 
     def complete(self, job: Job, count: int, title: str, ahead: int = 0) -> Arrays:
-        store = BlockStore(self.folder, self._seed, job.folder, job.purpose, job.block_size)
+        # A run that is resumed on another device keeps its blocks.
+        size = block_size_for(job.seconds, self.chosen_once("blocks_for", lambda: self._workers.device_type))
+        store = BlockStore(self.folder, self._seed, job.folder, job.purpose, size)
         if blocks := store.missing(count):
             experiment = job.experiment()
-            with self._progress.stage(title, count) as advance:
-                advance(count - sum(block.trials for block in blocks))
+            with self._progress.stage(title, sum(block.trials for block in blocks)) as advance:
                 for block, arrays in self._workers.run(experiment, blocks, job.threadsafe, ahead):
                     store.save(block, arrays)
                     advance(block.trials)

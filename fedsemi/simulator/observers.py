@@ -26,7 +26,7 @@ _HITS = 500_000
 # A cohort of fixed size may take a draw for every client, so its draws are limited too.
 _MOST_VALUES = 2**24
 # A plot's line needs no more than the accountant's coarse grid.
-_ROUGHLY = 10.0
+_ROUGHLY = 50.0
 # Making a module and its optimiser ready costs about as much as two steps.
 _SETUP_STEPS = 3
 

@@ -20,7 +20,6 @@ from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Replay, TrainingRun
 from fedsemi.core.usercode import users_code_in
-from fedsemi.core.workspace import block_size_for
 
 # As many as fit across the report's page.
 _PICTURES = 8
@@ -48,8 +47,8 @@ class Prepared:
 @runtime_checkable
 class Preparation(Protocol):
     @property
-    def block_size(self) -> int:
-        """The trials that are saved together."""
+    def seconds(self) -> float:
+        """See `Job`."""
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         """By round, what `rounds = "auto"` chooses by. `advance` is called at most once for each round."""
@@ -79,10 +78,10 @@ class AuditorsPreparation:
     sampled: bool
 
     @property
-    def block_size(self) -> int:
+    def seconds(self) -> float:
         whole_run = self.run.from_start or self.sampled
         rounds = self.run.auditor.rounds if whole_run else len(self._released(Insertion((1,)))) - 1
-        return block_size_for(self.run.trial_seconds(rounds))
+        return self.run.trial_seconds(rounds)
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         distances = {}

@@ -111,7 +111,7 @@ class IndependentTrials:
                 return preparation.prepare(insertion)
 
         def complete(purpose: str, count: int, ahead: int) -> Arrays:
-            job = Job(folder, purpose, lambda: BothWorlds(prepared().trials), preparation.block_size, run.threadsafe)
+            job = Job(folder, purpose, lambda: BothWorlds(prepared().trials), preparation.seconds, run.threadsafe)
             return workspace.complete(job, count, f"{count:,} {purpose} trials a side for {insertion.title}", ahead)
 
         about = workspace.remembered(folder, "about", About, lambda: About.of(prepared()))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from pydantic import Field
-from scipy import optimize
 
 from fedsemi.core.errors import InputError
 from fedsemi.core.mechanism import Memory
@@ -69,6 +68,7 @@ class Banded(MatrixMechanism):
 @lru_cache(maxsize=16)
 def _fitted(rounds: int, bands: int) -> Floats:
     """Minimises the mean squared error of the running sums at a fixed ε."""
+    from scipy import optimize
     from scipy.signal import correlate, lfilter
 
     def column(log_ratios: Floats) -> Floats:

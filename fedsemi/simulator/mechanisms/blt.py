@@ -10,7 +10,6 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import optimize, special
 
 from fedsemi.core.mechanism import Memory
 from fedsemi.simulator.mechanisms.matrix import MatrixMechanism, lasting, running_sums
@@ -65,6 +64,7 @@ def _fewest(rounds: int, separation: int) -> tuple[Floats, Floats]:
 
 def _fitted(rounds: int, separation: int, count: int) -> tuple[float, tuple[Floats, Floats]]:
     """The logarithm of the least mean squared error of the running sums at a fixed ε, and the buffers that give it."""
+    from scipy import optimize, special  # Not at the top: checking a scenario imports this module.
 
     def buffers(logits: Floats) -> tuple[Floats, Floats]:
         # The weights add up to less than 1, so the column never rises, as the claim needs.

@@ -16,7 +16,7 @@ from fedsemi.core.insertion import round_name
 from fedsemi.core.method import Evidence, MayStop
 from fedsemi.core.records import Claim
 from fedsemi.core.subject import TrainingRun
-from fedsemi.core.workspace import Arrays, Job, Workspace, block_size_for
+from fedsemi.core.workspace import Arrays, Job, Workspace
 from fedsemi.stats.certified import Pairs
 from fedsemi.stats.composition import RATE_SHARE, Certain, Steps, composed_by_step
 
@@ -83,7 +83,7 @@ class Aimed:
         assert step is not None
         folder, where = round_name(target.round or None), f"round {target.round}" if target.round else "the whole run"
         experiment, purpose = AimedPairs(step, target.aim, target.strata), "returning" if target.returning else "pairs"
-        job = Job(folder, purpose, lambda: experiment, block_size_for(pair_seconds(step)), run.threadsafe)
+        job = Job(folder, purpose, lambda: experiment, pair_seconds(step), run.threadsafe)
         scores = workspace.complete(job, count, f"{count:,} aimed pairs in {where}", later * count)
         return Pairs(target.strata, scores["absent"], scores["present"], experiment.dimensions)
 
