@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from fedsemi.apps.protocol import Attend, Start, Way
 from fedsemi.apps.replays import App
@@ -12,7 +13,13 @@ from fedsemi.core.subject import Participation, Rate
 _MOST_STARTS, _LEAST_STARTS, _SECONDS = 16, 4, 1.5
 # Counts that lie this many standard errors apart are not of one rate.
 _STANDARD_ERRORS = 4.0
+# The chance that a client is seated more often in an audit than the app seats it.
+_RATE_ERROR = 1e-5
 Cohorts = Sequence[set[int]]
+
+
+def lower_rate(rate: Rate) -> float:
+    return float(stats.beta.ppf(_RATE_ERROR, rate.hits, rate.draws - rate.hits + 1)) if rate.hits else 1e-9
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from fedsemi.apps.paused_steps import PausedSteps
 from fedsemi.apps.process import Line, Root, raised
-from fedsemi.apps.protocol import Attend, Batch, Install, Pause, Replay, Start
+from fedsemi.apps.protocol import Attend, Batch, Follow, Install, Pause, Replay, Start
 from fedsemi.diagnosis.replayed import Played
 
 # Replays in place must equal this many forked ones before they are trusted.
@@ -53,6 +54,10 @@ class PausedRuns:
         self._most = int(np.clip(_PAUSED_BYTES // (40 * installed.survey.parameters), 2, _MOST_PAUSED))
         root.send(installed.survey.libraries)
         root.send(installed)
+        self.steps = PausedSteps(root)
+        if installed.survey.watched:
+            self._warm = True
+            root.send(installed.survey.clients_libraries)
 
     def replay(self, start: Start, jobs: Sequence[Replay]) -> list[Played]:
         """All of one round and one length, from the state that `start` reaches, or each from its own start."""
@@ -73,6 +78,10 @@ class PausedRuns:
     def attend(self, jobs: list[Attend]) -> list[list[set[int]]]:
         with self._paused(None, 0) as paused:
             return self._forked(paused, 0, jobs)
+
+    def answer(self, follow: Follow, where: str) -> Any:
+        with closing(self._root.fork(follow)) as line:
+            return line.receive(where)
 
     def _import_for(self, job: Replay) -> None:
         """What a train function imports as it runs, it would import again in every fork."""

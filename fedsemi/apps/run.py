@@ -8,9 +8,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import stats
 
-from fedsemi.apps.attendance import Attendance
+from fedsemi.apps.attendance import Attendance, lower_rate
 from fedsemi.apps.entry import OUTSIDE_TRAIN, Entering, entering, sends_weights
 from fedsemi.apps.protocol import Start, Way
 from fedsemi.apps.replays import App, AppRound, AppStep, AppTrials
@@ -27,8 +26,6 @@ from fedsemi.diagnosis.probes import IdleRoundError, Probes, Setting
 from fedsemi.diagnosis.replayed import Sending
 from fedsemi.diagnosis.schedule import LOOK_AHEAD, scanned_rounds, suspect_rounds
 
-# The chance that trials seat the auditing client more often than the app does.
-_RATE_ERROR = 1e-5
 _RETURNS = 16
 # Past the error of the probes.
 _CLEARLY_PAST = 1.1
@@ -161,7 +158,7 @@ class AppRun(TrainingRun):
 
     # Findings
 
-    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment:
+    def assessment(self, refuted: bool, rounds: list[int], bound: float) -> Assessment:
         diagnosed = [self._diagnosis(round_, self._observer) for round_ in rounds] or [self._usual]
         findings = [finding for one in diagnosed for finding in one.findings(refuted)]
         findings += self._fixed_seed()
@@ -282,9 +279,7 @@ class AppRun(TrainingRun):
         if self.description.claim.covers == "round":
             return 1.0
         rate = self._attendance.participation(self.attack.setting.hosts[0]).rate
-        if rate is None:
-            return 1.0
-        return float(stats.beta.ppf(_RATE_ERROR, rate.hits, rate.draws - rate.hits + 1)) if rate.hits else 1e-9
+        return lower_rate(rate) if rate else 1.0
 
 
 def _replayed_of(diagnosis: Diagnosis) -> AppRound:

@@ -50,17 +50,17 @@ class Clients(Protocol):
 
 
 def inspected(
-    root: Root, federation: Federation, seed: int, may_grow: bool, clients: Callable[[], Clients] | None
+    root: Root, federation: Federation, seed: int, may_grow: bool, clients: Callable[[], Clients] | None, records: bool
 ) -> tuple[Inspection, int]:
     """With the number of nodes, which follows the app if it `may_grow`."""
-    found = _outcome(root, Inspect(federation, (seed, "run")), clients, lambda released: None)
+    found = outcome(root, Inspect(federation, (seed, "run"), records), clients, lambda released: None)
     if isinstance(found, Inspection) and not (may_grow and found.nodes):
         return found, federation.nodes
     if may_grow and (nodes := found.nodes) and nodes != federation.nodes and nodes <= _MOST_NODES:
-        return inspected(root, replace(federation, nodes=nodes), seed, isinstance(found, TooFewNodes), clients)
+        return inspected(root, replace(federation, nodes=nodes), seed, isinstance(found, TooFewNodes), clients, records)
     if isinstance(found, Inspection):
         return found, federation.nodes
-    raise _too_few(found, federation)
+    raise too_few(found, federation)
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ class AppSubject:
         with workspace.stage(f"Running {self.rounds} rounds of your Flower code", self.rounds + 1) as advance:
 
             def keep(released: Released) -> None:
-                _save_snapshot(workspace.folder, released)
+                save_snapshot(workspace.folder, released)
                 if clients:
                     qualities[released.round] = clients.quality(released.model, released.round)
                 advance(released.round <= self.rounds)
 
-            survey = _outcome(self.root, Train(federation, (seed, "run")), (lambda: clients) if clients else None, keep)
+            survey = outcome(self.root, Train(federation, (seed, "run")), (lambda: clients) if clients else None, keep)
         if not isinstance(survey, Survey):
-            raise _too_few(survey, federation)
+            raise too_few(survey, federation)
         if self.description.claim.source == "app":
             _refuse_if_several(survey.claims)
         reads.store(workspace.folder, survey.reads, self.code.contents.folder)
@@ -101,7 +101,7 @@ class AppSubject:
         )
 
 
-def _outcome(
+def outcome(
     root: Root, request: object, clients: Callable[[], Clients] | None, keep: Callable[[Released], None]
 ) -> Any:
     line, where = root.fork(request), "its start, before round 1"
@@ -127,7 +127,7 @@ def _refuse_if_several(claims: list[StatedClaim]) -> None:
         )
 
 
-def _too_few(found: TooFewNodes, federation: Federation) -> InputError:
+def too_few(found: TooFewNodes, federation: Federation) -> InputError:
     wanted = f" It wants {found.nodes}." if found.nodes else ""
     return InputError(
         f"data.clients: your code waits for more nodes than the {federation.nodes} that there are.{wanted} "
@@ -135,6 +135,6 @@ def _too_few(found: TooFewNodes, federation: Federation) -> InputError:
     )
 
 
-def _save_snapshot(folder: Path, released: Released) -> None:
+def save_snapshot(folder: Path, released: Released) -> None:
     content = save({name: np.array(values, order="C") for name, values in released.model.items()})
     write_atomically(folder / "snapshots" / f"{round_name(released.round)}.safetensors", content)

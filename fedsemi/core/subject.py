@@ -144,8 +144,8 @@ class TrainingRun:
         """Of the model after this round."""
         return None
 
-    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
-        """Of the audited rounds. None where no code of the user's takes part in the mechanism."""
+    def assessment(self, refuted: bool, rounds: list[int], bound: float) -> Assessment | None:
+        """Of the audited rounds, whose ε is at least `bound`. None where no code of the user's takes part in the mechanism."""
         return None
 
     def candidates(self, count: int) -> Shards:

@@ -77,11 +77,15 @@ def observer_sentence(result: Result) -> str | None:
         )
     covered += f" Seeing that, {AIMED} certifies ε ≥ {floored(worst.epsilon_lower)}."
     models = f'audit.observer = "models" shows what the worst {claim.unit} leaks through global models'
+    own = result.scenario.audits_own_records
     if not canary:
-        return f"{covered} Setting {models}."
+        return covered if own else f"{covered} Setting {models}."
+    rest = f"the attack's: {models}"
+    if own:
+        rest = f"what federation hides, and part is the attack's, with one round and {canary.best.trials:,} trials"
     return (
         f"{covered} Seeing global models alone, {canary.best.attack} certifies ε ≥ {floored(canary.epsilon_lower)} "
-        f"for this canary. Part of that gap is the attack's: {models}."
+        f"for this canary. Part of that gap is {rest}."
     )
 
 

@@ -135,6 +135,8 @@ def canary_sentence(scenario: Scenario, claim: Claim) -> str:
     if not game_of(scenario).federated:
         return "The canary is one point in one batch."
     kind = _CANARIES.get(scenario.canary.kind, "a {unit} that your own code draws").format(unit=claim.unit)
+    if scenario.audits_own_records:
+        return "The canary is one of a client's real records, in one round. The other records have no gradient."
     if scenario.flower.in_use and scenario.canary.kind == "update":
         kind = "the update that probes found to leak most"
     if scenario.canary.client is not None:

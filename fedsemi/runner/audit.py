@@ -129,7 +129,7 @@ class _Audit:
         refutes = sorted(covers for covers, value in p_values.items() if verdict_of(value) == "refuted")
         headline, verdict = max(reading.corrected_epsilon for reading in readings), verdict_of(p_value)
         audited = sorted({reading.row.round for reading in readings if reading.row.round})
-        if (assessment := run.assessment(verdict == "refuted", audited)) is not None:
+        if (assessment := run.assessment(verdict == "refuted", audited, headline)) is not None:
             self.findings |= dict.fromkeys(assessment.findings)
             self.notes |= dict.fromkeys(assessment.notes)
             if verdict == "not-refuted" and (doubt := assessment.doubt or self._doubt()):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fedsemi.apps import reads
+from fedsemi.apps.dpsgd.subject import RealRun, RecordSubject
 from fedsemi.apps.protocol import Federation, Inspection, StatedClaim
 from fedsemi.apps.run import Attack
 from fedsemi.apps.subject import AppSubject, inspected
@@ -15,9 +16,10 @@ from fedsemi.core.errors import InputError
 from fedsemi.core.notes import Note
 from fedsemi.core.records import Claim, TrainingSummary
 from fedsemi.core.settings import dotted
-from fedsemi.core.subject import Description
+from fedsemi.core.subject import Description, Subject
 from fedsemi.diagnosis.probes import Setting
 from fedsemi.results.folders import short_hash
+from fedsemi.runner import own_records
 from fedsemi.runner.app_start import root_for
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.own_clients import OwnClients, arrays_of
@@ -31,7 +33,7 @@ from fedsemi.stats.accounting import EpsilonDelta, GaussianReleases
 _DEAR_TRIALS, _DEAR_CALIBRATION = 64, 24
 
 
-def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) -> tuple[Scenario, AppSubject]:
+def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) -> tuple[Scenario, Subject]:
     """With the resolved scenario. Runs the code until it has shown its claim."""
     flower, inputs, clients, initial, run_config = scenario.flower, None, None, None, {}
     (root, code), may_grow = root_for(scenario), not scenario.data.states("clients")
@@ -47,25 +49,31 @@ def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) 
     rounds, dropout = None if flower.app else resolved.training.rounds, scenario.training.dropout
     federation = Federation(resolved.data.clients, rounds, dropout, run_config, initial)
     early = clients and cache(partial(clients, torch.device("cpu")))
-    found, nodes = inspected(root, federation, scenario.seed, may_grow, early)
-    stated = _states_claim(scenario)
-    resolved = resolved_for(
-        _as_read(scenario, found, nodes), origin, nodes if inputs and inputs.raw_split.natural else None
-    )
-    if resolved.training.rounds != found.rounds:
-        rounds = resolved.training.rounds
+    records = flower.brings_clients and scenario.privacy.unit != "client"
+    found, nodes = inspected(root, federation, scenario.seed, may_grow, early, records)
+    if scenario.training.with_defaults(rounds=found.rounds).rounds != found.rounds:
+        rounds = scenario.training.rounds
+    federation = Federation(nodes, rounds, dropout, run_config)
 
     own_reads = reads.portable(found.reads, code.contents.folder)
     own_code = short_hash([[one for one in own_reads.items() if not reads.is_installed(one[0])], code.pickled])
     facts = inputs.facts if inputs else {"clients": nodes, "parameters": found.parameters}
-    description = _described(
-        resolved,
-        None if stated else found.claim,
-        fingerprints=(inputs.fingerprints if inputs else {}) | {"Flower code": own_code},
-        facts=facts | {"strategy": found.strategy},
-        notes=list(map(Note, _notes(scenario, resolved, found))),
-        changed_since=partial(reads.changed_since, app=code.contents.folder),
-    )
+    fields: dict[str, Any] = {
+        "fingerprints": (inputs.fingerprints if inputs else {}) | {"Flower code": own_code},
+        "facts": facts | {"strategy": found.strategy},
+        "changed_since": partial(reads.changed_since, app=code.contents.folder),
+    }
+    if own_records.protects_records(scenario, found):
+        real = RealRun(root, code, federation, scenario.seed)
+        resolved = resolved_for(own_records.as_read(scenario, found, real), origin, None)
+        notes = map(Note, (*own_records.notes(scenario, resolved, real), *_size_note(scenario, resolved)))
+        description = own_records.described(scenario, resolved, real, notes=list(notes), **fields)
+        return resolved, RecordSubject(real, description, conditional=scenario.privacy.epsilon is None)
+
+    natural = nodes if inputs and inputs.raw_split.natural else None
+    resolved = resolved_for(_as_read(scenario, found, nodes), origin, natural)
+    read, notes = None if scenario.states_claim else found.claim, map(Note, _notes(scenario, resolved, found))
+    description = _described(resolved, read, notes=list(notes), **fields)
     heaviest = int(inputs.split.clients.sizes.max()) if inputs and resolved.canary.kind == "update" else None
     setting = Setting(
         scenario.seed,
@@ -77,22 +85,18 @@ def own_code_subject(scenario: Scenario, origin: str, inputs_cache: InputCache) 
     )
     trusted = not flower.brings_clients or flower.privacy_outside_train
     attack = Attack(setting, trusted, found.claim is not None, flower.weight or heaviest, horizon_of(resolved))
-    federation = Federation(nodes, rounds, dropout, run_config)
     return resolved, AppSubject(root, code, federation, resolved.training.rounds, attack, description, clients)
-
-
-def _states_claim(scenario: Scenario) -> bool:
-    privacy = scenario.privacy
-    return privacy.noise_multiplier is not None or privacy.epsilon is not None or not scenario.mechanism.private
 
 
 def _as_read(scenario: Scenario, found: Inspection, nodes: int) -> Scenario:
     """With what the code says, wherever the scenario says nothing."""
     claim, privacy, training = found.claim, scenario.privacy, scenario.training.with_defaults(rounds=found.rounds)
+    if scenario.audit.observer == "steps":
+        privacy = privacy.with_defaults(unit="client")
     if claim:
         privacy = privacy.with_defaults(clip_norm=claim.clip_norm)
         training = training.with_defaults(clients_per_round=min(claim.cohort, nodes)) if claim.cohort else training
-    if not _states_claim(scenario):
+    if not scenario.states_claim:
         if claim is None:
             raise InputError(
                 "Your code uses none of Flower's DP wrappers and mods, so its claim cannot be read from it. State "
@@ -139,8 +143,8 @@ def _guarantee(scenario: Scenario) -> tuple[Guarantee | None, Covers]:
 
 
 def _notes(written: Scenario, scenario: Scenario, found: Inspection) -> Iterator[str]:
-    flower, claim = scenario.flower, found.claim
-    if claim and not _states_claim(written):
+    claim = found.claim
+    if claim and not written.states_claim:
         says = f"noise multiplier {claim.noise_multiplier}"
         if claim.noise_multiplier is None:
             says = f"ε = {claim.epsilon:g} and δ = {claim.delta:g} for each reply"
@@ -148,10 +152,14 @@ def _notes(written: Scenario, scenario: Scenario, found: Inspection) -> Iterator
             f"The claim was read from your code's {claim.source}: {says}, clip norm {claim.clip_norm:g}. To test "
             "another, set privacy.noise_multiplier or privacy.epsilon."
         )
-    if flower.brings_clients and not written.data.states("clients"):
+    yield from _size_note(written, scenario)
+    if scenario.canary.kind == "natural":
+        yield "The canary is one of the clients' own partitions, which may leak less than the worst update."
+
+
+def _size_note(written: Scenario, scenario: Scenario) -> Iterator[str]:
+    if scenario.flower.brings_clients and not written.data.states("clients"):
         yield (
             f"Your code runs {scenario.training.rounds} rounds on {scenario.data.clients} nodes. To change that, set "
             "training.rounds or data.clients."
         )
-    if scenario.canary.kind == "natural":
-        yield "The canary is one of the clients' own partitions, which may leak less than the worst update."

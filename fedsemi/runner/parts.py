@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedsemi.audit.methods.aimed.method import Aimed
+from fedsemi.audit.methods.aimed.stepwise import StepwiseAimed
 from fedsemi.audit.methods.clients import ClientTrials
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.audit.methods.one_run import OneRun
@@ -134,7 +135,8 @@ def _one_run(parts: Parts) -> Method:
 def _aimed(parts: Parts) -> Method:
     audit, claim = parts.scenario.audit, parts.description.claim
     observer = claim.observer if audit.observer == "auto" else audit.observer
-    return Aimed(claim, parts.description.training.epsilon, parts.insertions, observer, audit.pairs)
+    kind = StepwiseAimed if parts.scenario.audits_own_records else Aimed
+    return kind(claim, parts.description.training.epsilon, parts.insertions, observer, audit.pairs)
 
 
 _METHODS = {"trials": _trials, "one-run": _one_run, "aimed": _aimed}

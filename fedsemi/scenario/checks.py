@@ -7,7 +7,7 @@ from fedsemi.core.usercode import users_code_in
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.inputs import input_problems
 from fedsemi.scenario.options import mechanism_options, option_problems
-from fedsemi.scenario.own_code import own_code_problems
+from fedsemi.scenario.own_code import judges_observer, own_code_problems
 from fedsemi.scenario.schema import Scenario
 
 RIVAL_KEYS = (
@@ -107,7 +107,7 @@ def _mechanism(scenario: Scenario) -> Iterator[Problem]:
 
 def _attacks(scenario: Scenario) -> Iterator[Problem]:
     audit, covered = scenario.audit, scenario.mechanism.observers
-    if audit.observer not in ("auto", *covered):
+    if audit.observer not in ("auto", *covered) and not judges_observer(scenario):
         yield Problem(
             "audit.observer",
             f'the claim of "{scenario.privacy.mechanism}" does not cover someone who sees {audit.observer}, so such an '

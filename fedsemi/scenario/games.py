@@ -40,7 +40,7 @@ class Game:
         return {"rounds": rounds, "trials": _TRAINED_TRIALS if trains else _TRIALS}
 
     def needs_calibration(self, scenario: Scenario) -> bool:
-        fitted = scenario.flower.in_use or scenario.hides_server_state
+        fitted = (scenario.flower.in_use and not scenario.audits_own_records) or scenario.hides_server_state
         return fitted or scenario.audit.estimator == "clopper-pearson" or any(v.fitted for v in scenario.views.values())
 
     def insertions(self, scenario: Scenario) -> list[Insertion] | None:

@@ -102,6 +102,12 @@ def own_code_problems(scenario: Scenario) -> Iterator[Problem]:
     if not flower.in_use:
         for key in _changed_keys(flower):
             yield Problem(f"flower.{key}", "has no effect without flower.strategy or flower.app. Give one of them.")
+        if scenario.privacy.unit not in (None, unit := scenario.mechanism.unit):
+            yield Problem(
+                "privacy.unit",
+                f'"{scenario.privacy.mechanism}" protects a {unit}. Remove this key; the built-in mechanism for one '
+                'record is "dp-sgd".',
+            )
         return
     if flower.strategy is not None and flower.app is not None:
         yield Problem("flower.app", "give either flower.strategy or flower.app, not both.")
@@ -109,6 +115,34 @@ def own_code_problems(scenario: Scenario) -> Iterator[Problem]:
         yield from _strategy_problems(scenario) if flower.app is None else _app_problems(scenario)
     yield from _claim_problems(scenario)
     yield from _game_problems(scenario)
+    if scenario.audits_own_records:
+        yield from _record_problems(scenario)
+
+
+def judges_observer(scenario: Scenario) -> bool:
+    """Whether `audit.observer` follows the unit here, and not the mechanism. The code may yet have to show its unit."""
+    undecided = scenario.flower.brings_clients and scenario.privacy.unit is None
+    return scenario.audits_own_records or (undecided and scenario.audit.observer == "steps")
+
+
+def _record_problems(scenario: Scenario) -> Iterator[Problem]:
+    flower = scenario.flower
+    if not flower.brings_clients:
+        yield Problem(
+            "privacy.unit",
+            "a record-level audit replays the steps of your own clients' Opacus optimiser, and the clients here are "
+            "fedsemi's. Give flower.client or flower.app.",
+        )
+    if scenario.audit.observer not in ("auto", "steps"):
+        yield Problem(
+            "audit.observer",
+            'at record level, "aimed" sees the steps of your optimiser, and "semi" the global models. Remove this key.',
+        )
+    unused = {f"flower.{key}" for key in _changed_keys(flower)} | {
+        f"audit.{key}" for key in _changed_keys(scenario.audit)
+    }
+    for key in sorted(unused & {"flower.privacy_outside_train", "flower.weight", "flower.malformed", "audit.horizon"}):
+        yield Problem(key, 'is for an audit of whole clients. Remove it, or set privacy.unit = "client".')
 
 
 def _changed_keys(table: Table) -> list[str]:
@@ -155,8 +189,8 @@ def _claim_problems(scenario: Scenario) -> Iterator[Problem]:
     if scenario.mechanism.correlated or scenario.record_level or is_spec(privacy.mechanism):
         yield Problem(
             "privacy.mechanism",
-            f'the claim of "{privacy.mechanism}" cannot be tested on your own code, where the unit is a client and a '
-            "noise multiplier stands for one Gaussian release. Remove this key, and state privacy.epsilon.",
+            f'the claim of "{privacy.mechanism}" cannot be tested on your own code. Remove this key, and state '
+            'privacy.epsilon; for DP-SGD with Opacus, also privacy.unit = "record".',
         )
     if not scenario.mechanism.private and privacy.epsilon is not None:
         yield Problem("privacy.epsilon", 'privacy.mechanism = "none" claims nothing. Remove one of the two.')

@@ -79,6 +79,17 @@ class Scenario(Table):
         return self.mechanism.unit == "record"
 
     @property
+    def audits_own_records(self) -> bool:
+        """Of a user's code, where the scenario says so or the code has shown it."""
+        return self.flower.in_use and self.privacy.unit == "record"
+
+    @property
+    def states_claim(self) -> bool:
+        """Of a scenario as it was written."""
+        privacy = self.privacy
+        return privacy.noise_multiplier is not None or privacy.epsilon is not None or not self.mechanism.private
+
+    @property
     def replaces(self) -> bool:
         return self.privacy.neighbours == "replace"
 

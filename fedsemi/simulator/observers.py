@@ -60,7 +60,7 @@ class ObservedRun(SimulatorRun):
         hits = int(rng.poisson_subsets(sizes, record_rates(sizes, schedule.batch_size))[1].sum())
         return replace(client, seen=True, steps=schedule.steps(rows), step_rate=_rate(hits, len(sizes) * rows))
 
-    def assessment(self, refuted: bool, rounds: list[int]) -> Assessment | None:
+    def assessment(self, refuted: bool, rounds: list[int], bound: float) -> Assessment | None:
         system = self.federation.system
         if not is_plugin(type(system.mechanism)):
             return None

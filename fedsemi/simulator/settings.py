@@ -56,6 +56,9 @@ class _AnyMechanism(Table):
     """The neighbouring relation."""
     epsilon: Positive | None = None
     """A bare (ε, δ) claim on your own Flower code, in place of a noise multiplier."""
+    unit: Literal["client", "record"] | None = None
+    """What the claim on your own Flower code protects. By default a [`record`](record-level.md) where its clients
+    train with Opacus, and otherwise a `client`."""
     covers: Literal["run", "round"] = "run"
     """What a bare `epsilon` covers."""
     options: dict[str, Any] = Field(default={})

@@ -29,7 +29,7 @@ class Training:
     settings: list[float] = field(default_factory=list)
     """The noise multiplier that each step is set to. It is compared, and never trusted."""
     rate: float = 0.0
-    """The mean share of its records in a batch."""
+    """The largest share of its records that a batch is meant to hold."""
     leak: dict[int, float] = field(default_factory=dict)
     """By round, a rough measure that adds up over steps. It only chooses the client to audit."""
 
@@ -81,10 +81,12 @@ class Draws:
     """How a sampler draws the record that it favours most, or any record where it favours none."""
 
     independent: Literal["batches", "epochs", "nothing"]
-    """What is drawn afresh, or holds the record for certain."""
+    """What is drawn afresh."""
     hits: list[int]
     """For `batches`, those that hold the record. Otherwise, by place, the epochs that have held it by then."""
     draws: int
+    exact: bool
+    """Whether every epoch is the same, so that the hits are no sample."""
     copies: int
     """Of the record, that a batch needs to count."""
     places: int

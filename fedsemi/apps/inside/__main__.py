@@ -24,7 +24,7 @@ from fedsemi.apps.inside.records import speed_up_flower
 from fedsemi.apps.inside.replayer import serve_starts
 from fedsemi.apps.inside.session import Session
 from fedsemi.apps.inside.training_run import Inspector, Trainer
-from fedsemi.apps.protocol import Failure, Inspect, Install, Pause
+from fedsemi.apps.protocol import Failure, Follow, Inspect, Install, Pause, PauseAtStep
 
 _SET_CHILD_SUBREAPER = 36
 
@@ -64,6 +64,10 @@ def _child(process: Process, request: Any, installed: Any) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if isinstance(request, Pause):
             serve_starts(process, installed[0], installed[1], request)
+        if isinstance(request, Follow | PauseAtStep):
+            from fedsemi.apps.inside.dpsgd.following import follow
+
+            follow(process, installed[0], installed[1], request)
         gc.enable()
         process.shared_copy, process.downloads = None, {}
         process.enter()
@@ -72,7 +76,13 @@ def _child(process: Process, request: Any, installed: Any) -> NoReturn:
         if isinstance(request, Inspect):
             # What the app prints is shown once, from its real run.
             process.guard.mute()
-        (Inspector if isinstance(request, Inspect) else Trainer)(process, session)
+            Inspector(process, session, request.records)
+        elif request.records:
+            from fedsemi.apps.inside.dpsgd.real_run import WatchedTrainer
+
+            WatchedTrainer(process, session)
+        else:
+            Trainer(process, session)
         process.run(session)
     except BaseException:
         process.leave(Failure(f"fedsemi failed in your code's process:\n{traceback.format_exc()}"))

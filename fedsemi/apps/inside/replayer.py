@@ -70,6 +70,10 @@ def serve_starts(process: Process, installed: Install, stored: StoredReplies, re
     session = Session(installed.federation, start.name, installed.survey.looped)
     if isinstance(job, Attend):
         _Attendance(process, session, installed, stored, start).names = job.names
+    elif start.way.record:
+        from fedsemi.apps.inside.dpsgd.real_record import RecordReplayer
+
+        RecordReplayer(process, session, installed, stored, start).aim(job or request)
     else:
         Replayer(process, session, installed, stored, start).aim(job or request)
     process.run(session, start.seeds_count)

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import time
+from collections.abc import Sequence
 from itertools import islice
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ import numpy as np
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
+from fedsemi.apps.dpsgd.protocol import FirstTraining
 from fedsemi.apps.inside.claims import implied_nodes, watch_claims
 from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.records import copied, copied_message, flat, same_model, shapes_of, weight_in
@@ -29,16 +31,27 @@ _LEAST_UNSEEN, _MOST_PARTITIONS = 16, 256
 class Inspector(Leaving):
     """Where a loop of Flower's says how long it runs, no client trains. Otherwise one does, for all."""
 
-    def __init__(self, process: Process, session: Session) -> None:
+    def __init__(self, process: Process, session: Session, records: bool) -> None:
+        """With `records`, one also does where the app imports Opacus."""
         super().__init__(process, session)
         self._claims, self._stored, self._releases = watch_claims(), StoredReplies(), 0
-        self._staged = False
+        self._staged, self._records, self._cohort = False, records, 1
+        self._with_opacus: FirstTraining | None = None
+
+    def cohort_drawn(self, partitions: Sequence[int]) -> None:
+        self._cohort = max(self._cohort, len(partitions))
 
     def answered(self, reply: Message) -> None:
         self._staged |= trains(reply.metadata.message_type) and not self.session.trained
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         session, kind = self.session, message.metadata.message_type
+        if self._records and trains(kind) and session.round and "opacus" in sys.modules:
+            from fedsemi.apps.inside.dpsgd.inspection import FirstCall
+
+            self._records, first = False, FirstCall()
+            self._stored.add(kind, 0, 0, Entry.recorded(copied_message(message), context, function)[0])
+            self._with_opacus = first.found(self._cohort)
         if trains(kind) and session.round and (session.federation.rounds or (session.planned or 0) > 1):
             self._report(session.federation.rounds or session.planned or 0)
         if session.round and (entry := self._stored.entry(kind, 0, 0)):
@@ -63,10 +76,9 @@ class Inspector(Leaving):
         strategy = type(session.strategy).__name__ if session.strategy else "a loop of its own"
         nodes = implied_nodes(session.strategy, session.federation.nodes)
         dear = not session.looped or self._staged or parameters > _MANY_PARAMETERS
-        self._leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, self.process.guard.record()))
-
-    def _leave(self, found: Inspection) -> NoReturn:
-        self.process.leave(found)
+        opacus = "opacus" in sys.modules, self._with_opacus
+        reads = self.process.guard.record()
+        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, reads, *opacus))
 
 
 class Trainer(Leaving):

@@ -28,11 +28,11 @@ class Accountants:
         for module in (utils, privacy_engine):
             around(module, "get_noise_multiplier", self._calibrate)
 
-    def _step(self, original: Any, accountant: Any, **options: Any) -> Any:
+    def _step(self, original: Any, accountant: Any, /, **options: Any) -> Any:
         self.rate = float(options["sample_rate"])
         return original(accountant, **options)
 
-    def _epsilon(self, original: Any, owner: Any, *arguments: Any, **options: Any) -> Any:
+    def _epsilon(self, original: Any, owner: Any, /, *arguments: Any, **options: Any) -> Any:
         accountant = owner.accountant if isinstance(owner, PrivacyEngine) else owner
         history = getattr(accountant, "history", [])
         question = repr((original.__qualname__, type(accountant), history, arguments, options))

@@ -1,9 +1,5 @@
 """Whether an app that imports Opacus trains with it."""
 
-from collections.abc import Callable
-
-from flwr.app import Message
-
 from fedsemi.apps.dpsgd.protocol import FirstTraining
 from fedsemi.apps.inside.dpsgd.watch import Listener, Step, Watch
 
@@ -15,7 +11,6 @@ class FirstCall(Listener):
     def stepping(self, step: Step) -> None:
         self._steps += 1
 
-    def of(self, call: Callable[[], Message], cohort: int) -> FirstTraining | None:
-        call()
+    def found(self, cohort: int) -> FirstTraining | None:
         values = sum(one.numel() for optimizer in self._watch.optimizers.values() for one in optimizer.params)
         return FirstTraining(self._steps, values, cohort) if self._watch.optimizers else None

@@ -11,7 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from fedsemi.apps.dpsgd.protocol import NO_CLIENT, Reported, Training, Watched
 from fedsemi.apps.inside.dpsgd.accountants import Accountants
 from fedsemi.apps.inside.dpsgd.replay import Replays
-from fedsemi.apps.inside.dpsgd.watch import Listener, Step, Watch
+from fedsemi.apps.inside.dpsgd.watch import Batch, Listener, Step, Watch
 from fedsemi.apps.inside.launch import Process
 from fedsemi.apps.inside.records import arrays_of, record_in, shapes_of
 from fedsemi.apps.inside.session import Session, trains
@@ -42,7 +42,7 @@ class _Client:
         shifts = self.gain * max(rate, 1) / np.maximum(self.training.settings, 1e-9)
         leak = worth_of(shifts.clip(*_SHIFTS), min(rate, 1))
         by_round = {round_: float(leak[rounds == round_].sum()) for round_ in sorted(set(self.training.rounds))}
-        return replace(self.training, rate=mean / len(rounds), leak=by_round)
+        return replace(self.training, rate=self.training.rate or 1.0, leak=by_round)
 
 
 class WatchedTrainer(Trainer, Listener):
@@ -72,6 +72,7 @@ class WatchedTrainer(Trainer, Listener):
         client.training.rounds.append(self.session.round)
         client.training.settings.append(setting)
         self._stepped.add(step.optimizer)
+        client.training.rate = max(client.training.rate, min(sum(map(_rate, _whole(step.batches))), 1.0))
         for batch in step.batches:
             client.drawn.update(map(int, batch.indices))
             client.shares += len(batch.indices) / len(batch.dataset)
@@ -81,7 +82,9 @@ class WatchedTrainer(Trainer, Listener):
 
     def _unprotected(self, received: Model, replied: Model) -> list[str]:
         """A reply may hold weights or their changes, under any names, so its arrays are known by their sizes."""
-        bare = {id(one) for other in self._watch.bare.values() for group in other.param_groups for one in group["params"]}
+        bare = {
+            id(one) for other in self._watch.bare.values() for group in other.param_groups for one in group["params"]
+        }
         trained = {id(one): one.numel() for optimizer in self._stepped for one in optimizer.params}  # type: ignore[attr-defined]
         protected, found = Counter(size for key, size in trained.items() if key not in bare), []
         for name, values in replied.items():
@@ -95,3 +98,12 @@ class WatchedTrainer(Trainer, Listener):
     def _leave(self, survey: Survey) -> NoReturn:
         clients = {partition: one.measured() for partition, one in self._clients.items() if partition != NO_CLIENT}
         super()._leave(replace(survey, watched=replace(self._watched, clients=clients)))
+
+
+def _whole(batches: list[Batch]) -> list[Batch]:
+    """One for each that was split into parts."""
+    return list({batch.place: batch for batch in batches}.values())
+
+
+def _rate(batch: Batch) -> float:
+    return float(np.mean(np.asarray(getattr(batch.sampler, "sample_rate", len(batch.indices) / len(batch.dataset)))))

@@ -147,7 +147,9 @@ class Replays:
             optimizer.generator = None
             streams.reseed_torch(name)
         try:
-            entry.enter(None if direction is None else direction * np.float32(fit.length), copies, max(fit.rows, copies))
+            entry.enter(
+                None if direction is None else direction * np.float32(fit.length), copies, max(fit.rows, copies)
+            )
             type(optimizer).step(optimizer)
         finally:
             for one, before in settings:

@@ -49,7 +49,9 @@ class Sampling:
         counts = np.bincount(np.concatenate(batches), minlength=self._size)
         usual = float(counts[counts > 0].mean()) if counts.any() else 0.0
         # A list of batches may have been drawn in secret, and favours a record only by chance.
-        favours = not frozen and counts.max() > max(usual + _CLEARLY * (math.sqrt(usual) + 1), len(choosing) * (not stepwise))
+        favours = not frozen and counts.max() > max(
+            usual + _CLEARLY * (math.sqrt(usual) + 1), len(choosing) * (not stepwise)
+        )
         favoured = int(counts.argmax()) if favours else None
         copies, most = _copies(batches, favoured, self._size, shift)
         records = 1 if favours else self._size
@@ -62,7 +64,7 @@ class Sampling:
         else:
             hits, draws = _by_place(held, places), records * len(held)
             afresh = not frozen and _same(self._first, self._epoch("first"))
-            independent = "epochs" if afresh or hits[-1] == draws else "nothing"
+            independent = "epochs" if afresh else "nothing"
         everyone = all(size == self._size for size in sizes) and most == 1
         faults: dict[Any, bool] = {
             None: everyone,
@@ -73,7 +75,7 @@ class Sampling:
         }
         rate = float(counts.max() if favours else usual) / len(batches)
         fault = next((name for name, found in faults.items() if found), None)
-        return Draws(independent, hits, draws, copies, places, favoured, rate, fault)
+        return Draws(independent, hits, draws, frozen, copies, places, favoured, rate, fault)
 
     def _epoch(self, *name: Any) -> Epoch:
         self._reseed((*self._name, *name))

@@ -104,12 +104,12 @@ class Watch:
         finally:
             self._paused = before
 
-    def _optimizer_made(self, original: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
+    def _optimizer_made(self, original: Any, optimizer: Any, /, *arguments: Any, **options: Any) -> None:
         original(optimizer, *arguments, **options)
         self.optimizers[id(optimizer)] = optimizer
         self._patch(type(optimizer), "step", self._step)
 
-    def _loss_made(self, original: Any, loss: Any, *arguments: Any, **options: Any) -> None:
+    def _loss_made(self, original: Any, loss: Any, /, *arguments: Any, **options: Any) -> None:
         original(loss, *arguments, **options)
         self._patch(type(loss), "backward", self._backward)
 
@@ -125,7 +125,7 @@ class Watch:
 
             setattr(kind, name, watched)
 
-    def _make_private(self, original: Any, engine: Any, **options: Any) -> Any:
+    def _make_private(self, original: Any, engine: Any, /, **options: Any) -> Any:
         _, optimizer, *_, loader = made = original(engine, **options)
         self._made[optimizer] = Made(options["data_loader"], loader)
         if type(optimizer.expected_batch_size) is int:
@@ -161,7 +161,7 @@ class Watch:
         with self.paused():
             return original(loss)
 
-    def _step(self, original: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    def _step(self, original: Any, optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
         if closure := next(iter((*arguments, options.get("closure"))), None):
             with torch.enable_grad():
                 loss = closure()

@@ -22,8 +22,8 @@ from fedsemi.stats.composition import RATE_SHARE, Certain, Steps, composed_by_st
 
 NAME = "aimed"
 # Enough for a smooth line, and each costs a run of the accountant.
-_PLOTTED_PREFIXES = 6
-_UNREPLAYABLE = (
+PLOTTED_PREFIXES = 6
+UNREPLAYABLE = (
     "The noise does not follow a replay's seed, so the aimed bound is valid but weak, and only the rounds that were "
     "themselves certified are composed."
 )
@@ -104,7 +104,7 @@ class Aimed:
             self.observer,
             figures={"composed_steps": None if taking_part.in_one_step else taking_part.steps},
             plotted=curve,
-            notes=[] if plan.replayable else [_UNREPLAYABLE],
+            notes=[] if plan.replayable else [UNREPLAYABLE],
         )
 
     def _whole(self, pairs: Pairs, run: TrainingRun) -> Evidence:
@@ -129,7 +129,7 @@ class Aimed:
             order = np.full(last, -1)
             for number, group in enumerate(plan.groups):
                 order[np.array(group.rounds) - 1] = number
-            rounds, certified = np.array(composed_by_step(groups, delta, level, order.tolist(), _PLOTTED_PREFIXES)).T
+            rounds, certified = np.array(composed_by_step(groups, delta, level, order.tolist(), PLOTTED_PREFIXES)).T
             claimed = [self.run_epsilon if end == last else run.claimed_epsilon(int(end)) for end in rounds]
             return {
                 f"{NAME}.rounds": rounds.astype(int),
@@ -146,7 +146,7 @@ class Aimed:
             figures={"composed_steps": steps},
             training={"composed_steps": steps},
             plotted=by_round,
-            notes=[] if plan.replayable else [_UNREPLAYABLE],
+            notes=[] if plan.replayable else [UNREPLAYABLE],
             bounds_run=True,
         )
 

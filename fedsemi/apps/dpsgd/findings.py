@@ -1,0 +1,232 @@
+"""What is wrong with an app's DP-SGD, and what its audit could have missed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedsemi.apps.dpsgd.claims import last_of, reported_by
+from fedsemi.apps.dpsgd.draws import ClientSteps
+from fedsemi.apps.dpsgd.protocol import Opening, ScannedStep, Source, Watched
+from fedsemi.core.records import Claim, Finding
+from fedsemi.stats.accounting import GaussianReleases
+
+# Past the error of any measurement here.
+_CLEARLY = 1.05
+# Where fewer of a client's steps than this share are composed, the audit says little of the run.
+_ENOUGH = 0.9
+_FIX_SAMPLING = "Train on the loader that make_private returns, with poisson_sampling=True, or account for no sampling."
+_SAMPLERS = {
+    "favours": "Your sampler favours one record: a batch holds it {rate:.3g} times on average",
+    "repeats": "Your sampler draws with replacement, so a batch may hold a record several times",
+    "fixed-size": "Your batches have a fixed size, as shuffled ones do",
+    "scheduled": "Your batches are not seen to be drawn afresh in each step",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    claim: Claim
+    watched: Watched
+    host: int
+    client: ClientSteps
+    round: int | None
+    """That the claim is tested on."""
+    openings: tuple[Opening, Opening]
+    shift_at: Callable[[int], float]
+    """Measures one step's more closely than the scan."""
+
+    def findings(self, refuted: bool, bound: float) -> Iterator[Finding]:
+        least = f"{math.floor(100 * bound) / 100:.2f}"
+        mechanism = list(self._mechanism(refuted))
+        causes = [*self._sampling(), *mechanism]
+        yield from self._accounting(least, refuted and not causes)
+        yield from causes
+        yield from self._seeds()
+        yield from self._neighbours()
+
+    @property
+    def doubt(self) -> str | None:
+        steps, measured = self.client.steps, self.client.measured
+        if self.watched.unprotected:
+            name, round_ = next(iter(self.watched.unprotected.items()))
+            return (
+                f"In round {round_} a client changed {name!r} other than by the steps of an Opacus optimiser, which are "
+                "all that this audit replays. If its records took part in that, no ε holds. Step only the optimiser "
+                "that make_private returns, on every client, and keep frozen batch norms in eval mode."
+            )
+        if len(measured) < _ENOUGH * len(steps):
+            return (
+                f"Of a client's {len(steps):,} steps, {len(steps) - len(measured):,} were on batches that came from no "
+                "DataLoader over its data, so how often they hold a record cannot be measured, and they are left out. "
+                "Iterate over the loader that make_private returns."
+            )
+        if not all(step.fit.clipped for step in steps):
+            return (
+                "Nothing clips a record's gradient, so the canary was no longer than those that your data gives. If "
+                "no data can give a longer one, the claim may hold."
+            )
+        if self._repeats_noise:
+            return "Several steps draw the same noise, which replays of one step cannot show. See the findings."
+        if self.round is None and len(self._same) < _ENOUGH * len(steps) and self._data_may_recur:
+            return (
+                f"A client's data changes between rounds, so only {len(self._same):,} of its {len(steps):,} steps are "
+                "known to be on the same records, and only those are composed. Load the same data in each round."
+            )
+        return None
+
+    def notes(self) -> Iterator[str]:
+        steps, rounds = self.client.steps, len({step.round for step in self.client.steps})
+        yield (
+            f"The audit is of a record on partition {self.host}, which seemed to leak most. That client takes "
+            f"{len(steps):,} steps in {_counted(rounds, 'round')}."
+        )
+        if self.round is None and len(self._same) < len(self.client.measured) and not self._data_may_recur:
+            yield f"It trains on other records in other rounds, so only {len(self._same):,} steps are composed."
+        if not all(step.probed for step in steps):
+            yield "Its optimiser runs code of your own, so each probe takes a fork, and only some steps are composed."
+
+    @cached_property
+    def _same(self) -> dict[int, Source]:
+        return self.client.on_same_records(self.round)
+
+    @property
+    def _data_may_recur(self) -> bool:
+        """Data that is drawn or changed at random may be the same people's in every round."""
+        first, second = self.openings
+        return len(self.client.overlapping) > len(self._same) or first.records != second.records
+
+    def _accounting(self, least: str, unexplained: bool) -> Iterator[Finding]:
+        if self.claim.covers != "run" or self.claim.epsilon is None:
+            return
+        steps, reports = self.client.overlapping, reported_by(self.watched, self.host)
+        rounds = len({self.client.steps[number].round for number in steps})
+        spend = f"its {_counted(rounds, 'round')} spend{'s' * (rounds == 1)} at least {least}"
+        last = last_of(reports) if reports else None
+        # An accountant rounds an epoch's steps in its own way.
+        if last and last.steps * _CLEARLY < len(steps) and (self.claim.source == "app" or unexplained):
+            counts = f"{last.steps:,} steps, and a client takes {len(steps):,}"
+            if last.is_target:
+                message = (
+                    f"Your code calibrates its noise for ε = {last.epsilon:.2f} over {counts}; {spend}. Calibrate once, "
+                    "for the epochs of all rounds together."
+                )
+            else:
+                when = "after each round" if sum(not one.is_target for one in reports) >= rounds > 1 else "at the end"
+                message = (
+                    f"Your code reports {last.epsilon:.2f} {when}; {spend}. Its accountant knows of {counts}, as when "
+                    "a PrivacyEngine is made anew in each round. Keep engine.accountant.history in context.state, and "
+                    "put it back before training."
+                )
+            yield Finding(kind="accounting", message=message)
+        elif unexplained:
+            yield Finding(
+                kind="accounting",
+                message=f"The claim is ε = {self.claim.epsilon:.2f}, and a client takes {len(steps):,} steps; {spend}. "
+                "Account for all of them with one accountant, and size the noise for that.",
+            )
+
+    def _sampling(self) -> Iterator[Finding]:
+        """Only where the claim counts on sampling: a large enough ε holds for any."""
+        if self.claim.epsilon is None or not self._same:
+            return
+        steps = self.client.steps
+        number = max(self._same, key=lambda number: (bool(self._same[number].draws.fault), self._excess(number)))
+        draws, told = self._same[number].draws, steps[number].accounted_rate
+        if not draws.fault and self._excess(number) <= _CLEARLY:
+            return
+        probed = [at for at in self._same if steps[at].probed]
+        if not probed or not math.isfinite(exact := self.shift_at(probed[0])):
+            return
+        scanned = np.array([_shift(steps[at]) for at in probed])
+        shift = exact * float(np.sqrt(np.mean(scanned**2))) / max(scanned[0], 1e-9) / _CLEARLY**0.5
+        if not draws.fault:
+            spent = GaussianReleases(1 / max(shift, 1e-6), len(self._same), min(draws.rate, 1.0))
+            cause = f"Your sampler draws a record at a rate of {draws.rate:.3g}, and its accountant is told {told:.3g}."
+            fix = "Train on the loader that make_private returns, and leave its rate as it is."
+        else:
+            turns = len(self._same) * (draws.rate if draws.independent != "batches" else 1)
+            spent = GaussianReleases(1 / max(shift * max(draws.rate, draws.copies), 1e-6), max(round(turns), 1))
+            accounted = f" at a rate of {told:.3g}" if told else ""
+            cause = (
+                f"{_SAMPLERS[draws.fault].format(rate=draws.rate)}. The claim counts on Poisson sampling{accounted}."
+            )
+            fix = _FIX_SAMPLING
+        if (epsilon := spent.epsilon(self.claim.delta)) > self.claim.epsilon:
+            size = f"ε may be about {epsilon:.3g}, where {self.claim.epsilon:.3g} is claimed."
+            yield Finding(kind="sampling", message=f"{cause} As they are drawn, {size} {fix}")
+
+    def _excess(self, number: int) -> float:
+        told = self.client.steps[number].accounted_rate
+        return self._same[number].draws.rate / told if told else 0.0
+
+    def _mechanism(self, refuted: bool) -> Iterator[Finding]:
+        steps = {number: step for number, step in enumerate(self.client.steps) if step.probed}
+        number = max(steps, key=lambda number: _shift(steps[number]) * (steps[number].setting or 1))
+        step = steps[number]
+        assert step.probed is not None
+        if not step.fit.clipped:
+            message = "A record's gradient is not clipped: one eight times as long moves the model that much further."
+            yield Finding(kind="sensitivity", message=f"{message} Lower max_grad_norm to about the gradients' length.")
+        elif refuted and (shift := self.shift_at(number)) * (step.setting or 1) > _CLEARLY:
+            length, meant = step.probed.sensitivity, step.clip_setting
+            if length > _CLEARLY * meant:
+                yield Finding(
+                    kind="sensitivity",
+                    message=f"A record's gradient is clipped to a length of {length:.3g}, and the noise is sized for "
+                    f"{meant:.3g}. Use one max_grad_norm for both; under ghost clipping the model keeps its own.",
+                )
+            elif step.setting or math.isinf(shift):
+                yield Finding(
+                    kind="noise",
+                    message=f"In round {step.round} the noise is {1 / shift:.3g} times the clip norm, and the optimiser's "
+                    f"noise_multiplier is {step.setting:.3g}. Add all that is accounted for, to every gradient.",
+                )
+
+    @cached_property
+    def _repeats_noise(self) -> bool:
+        drawn = Counter(step.probed.noise for step in self.client.steps if step.probed and step.probed.noise)
+        return max(drawn.values(), default=0) > 1
+
+    def _seeds(self) -> Iterator[Finding]:
+        first, second = self.openings
+        if first.noise and first.noise == second.noise:
+            yield Finding(
+                kind="fixed-seed",
+                message="Two starts of your code draw the same noise, so its seed is fixed in the source or the "
+                "config. Whoever knows it can subtract the noise. Seed neither torch nor the noise_generator in a "
+                "client; give what must repeat a torch.Generator of its own.",
+            )
+        if self._repeats_noise:
+            yield Finding(
+                kind="repeated-noise",
+                message="A client draws the same noise in several steps, as when it sets a seed in each round. The "
+                "difference of those steps has no noise, so no ε holds. Remove the seed.",
+            )
+
+    def _neighbours(self) -> Iterator[Finding]:
+        sized_by = next(filter(None, (step.sized_by for step in self.client.steps)), None)
+        if not sized_by or self.claim.neighbours != "add-remove" or self.claim.epsilon is None:
+            return
+        _, batch_size, divides = sized_by
+        derived = ["the rate of sampling and the steps of an epoch"] * bool(batch_size) + [
+            "the sum's divisor"
+        ] * divides
+        example = f" The steps change whenever it passes a multiple of {batch_size:,}." if batch_size else ""
+        yield Finding(
+            kind="neighbours",
+            message=f"make_private takes {', and '.join(derived)} from the number of records, so one record more can "
+            f"change the mechanism itself.{example} The claim holds only if that number is public, as this audit "
+            "assumes. Otherwise give it a DPDataLoader with a fixed sample_rate, and set optimizer.expected_batch_size.",
+        )
+
+
+def _shift(step: ScannedStep) -> float:
+    return float(step.probed.shifts[0]) if step.probed else 0.0
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
