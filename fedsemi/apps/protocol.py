@@ -254,7 +254,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Follow:
-    """A start of the app in which one client trains with Opacus. The answer is a `ScannedStep` for each of its steps."""
+    """A start of the app in which one client trains with Opacus. The answer is a list of `ScannedStep`."""
 
     start: Start
     host: int

@@ -113,7 +113,7 @@ class AppRun(TrainingRun):
     def default_pairs(self, seconds: float, composes: bool) -> int:
         budget, needed = _PAIR_BUDGETS[composes]
         needed *= 2 if self.app.survey.layout.size < _FEW_COORDINATES and not composes else 1
-        return int(np.clip(max(budget / seconds, min(needed, _LONGEST_SECONDS / seconds)), _FEWEST_PAIRS, _MOST_PAIRS))
+        return affordable_pairs(seconds, budget, needed)
 
     def step(self, round_: int, observer: Sees, returning: bool) -> AppStep:
         if (key := (round_, observer, returning)) not in self._steps:
@@ -280,6 +280,10 @@ class AppRun(TrainingRun):
             return 1.0
         rate = self._attendance.participation(self.attack.setting.hosts[0]).rate
         return lower_rate(rate) if rate else 1.0
+
+
+def affordable_pairs(seconds: float, budget: float, needed: int) -> int:
+    return int(np.clip(max(budget / seconds, min(needed, _LONGEST_SECONDS / seconds)), _FEWEST_PAIRS, _MOST_PAIRS))
 
 
 def _replayed_of(diagnosis: Diagnosis) -> AppRound:

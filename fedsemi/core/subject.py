@@ -145,7 +145,7 @@ class TrainingRun:
         return None
 
     def assessment(self, refuted: bool, rounds: list[int], bound: float) -> Assessment | None:
-        """Of the audited rounds, whose ε is at least `bound`. None where no code of the user's takes part in the mechanism."""
+        """Of the audited rounds, whose ε is at least `bound`. None where the mechanism runs no code of the user's."""
         return None
 
     def candidates(self, count: int) -> Shards:

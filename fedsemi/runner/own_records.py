@@ -14,6 +14,11 @@ from fedsemi.core.subject import Description
 from fedsemi.scenario.schema import Scenario
 from fedsemi.stats.accounting import EpsilonDelta, GaussianReleases, worst
 
+_READINGS = {
+    "run": "each client's last, and the largest of those. It is read as covering the whole run. If it is meant for "
+    'each round, set privacy.covers = "round"',
+    "round": "the largest. It is read as covering each round",
+}
 _STATE_ONE = (
     "State it in [privacy], or on the command line: --set privacy.epsilon=8 for the whole run. "
     'privacy.unit = "client" tests a claim for whole clients, and privacy.mechanism = "none" measures without a claim.'
@@ -65,21 +70,15 @@ def described(written: Scenario, scenario: Scenario, real: RealRun, **fields: An
 def notes(written: Scenario, scenario: Scenario, real: RealRun) -> Iterator[str]:
     privacy = scenario.privacy
     if not written.privacy.states("unit"):
-        yield 'Your code trains with Opacus, so the claim is for one record. For a whole client, set privacy.unit = "client".'
+        yield 'Your code trains with Opacus, so a record is protected. For a client, set privacy.unit = "client".'
     if reported := _reported(written, real):
         source = "calibrates its noise for" if reported.is_target else "gets from its accountant"
-        reading = (
-            "each client's last, and the largest of those. It is read as covering the whole run. If it is meant for each "
-            'round, set privacy.covers = "round"'
-            if privacy.covers == "run"
-            else "the largest. It is read as covering each round"
-        )
         yield (
-            f"The claim, ε = {reported.epsilon:.3g} at δ = {reported.delta:g}, is what your code {source}: {reading}. To "
-            "test another, set privacy.epsilon."
+            f"The claim, ε = {reported.epsilon:.3g} at δ = {reported.delta:g}, is what your code {source}: "
+            f"{_READINGS[privacy.covers]}. To test another, set privacy.epsilon."
         )
     elif privacy.epsilon is None and _epsilon(scenario, real):
-        yield f"The claim is that of DP-SGD with a noise multiplier of {privacy.noise_multiplier:g}, for your code's steps."
+        yield f"The claim is that of DP-SGD with a noise multiplier of {privacy.noise_multiplier:g}, for your steps."
     if "semi" not in scenario.audit.attacks and not written.audit.states("attacks"):
         yield (
             "Rounds take too long for trials on global models. To run some beside the aimed pairs, set audit.trials, "

@@ -10,7 +10,8 @@ import numpy as np
 
 from fedsemi.apps.dpsgd.claims import last_of, reported_by
 from fedsemi.apps.dpsgd.draws import ClientSteps
-from fedsemi.apps.dpsgd.protocol import Opening, ScannedStep, Source, Watched
+from fedsemi.apps.dpsgd.protocol import NO_CLIENT, Opening, ScannedStep, Source, Watched
+from fedsemi.core.grouping import grouped
 from fedsemi.core.records import Claim, Finding
 from fedsemi.stats.accounting import GaussianReleases
 
@@ -18,11 +19,13 @@ from fedsemi.stats.accounting import GaussianReleases
 _CLEARLY = 1.05
 # Where fewer of a client's steps than this share are composed, the audit says little of the run.
 _ENOUGH = 0.9
+_UNLIKELY = 1e-6
 _FIX_SAMPLING = "Train on the loader that make_private returns, with poisson_sampling=True, or account for no sampling."
 _SAMPLERS = {
     "favours": "Your sampler favours one record: a batch holds it {rate:.3g} times on average",
     "repeats": "Your sampler draws with replacement, so a batch may hold a record several times",
     "fixed-size": "Your batches have a fixed size, as shuffled ones do",
+    "reseeded": "Your sampler draws the same batches in several epochs, as when its seed is set in each round",
     "scheduled": "Your batches are not seen to be drawn afresh in each step",
 }
 
@@ -54,9 +57,9 @@ class Diagnosis:
         if self.watched.unprotected:
             name, round_ = next(iter(self.watched.unprotected.items()))
             return (
-                f"In round {round_} a client changed {name!r} other than by the steps of an Opacus optimiser, which are "
-                "all that this audit replays. If its records took part in that, no ε holds. Step only the optimiser "
-                "that make_private returns, on every client, and keep frozen batch norms in eval mode."
+                f"In round {round_} a client changed {name!r} other than by the steps of an Opacus optimiser, which "
+                "are all that this audit replays. If its records took part in that, no ε holds. Step only the "
+                "optimiser that make_private returns, on every client, and keep frozen batch norms in eval mode."
             )
         if len(measured) < _ENOUGH * len(steps):
             return (
@@ -105,14 +108,15 @@ class Diagnosis:
         steps, reports = self.client.overlapping, reported_by(self.watched, self.host)
         rounds = len({self.client.steps[number].round for number in steps})
         spend = f"its {_counted(rounds, 'round')} spend{'s' * (rounds == 1)} at least {least}"
-        last = last_of(reports) if reports else None
-        # An accountant rounds an epoch's steps in its own way.
-        if last and last.steps * _CLEARLY < len(steps) and (self.claim.source == "app" or unexplained):
+        # The server may account for the run, whatever its clients' engines say of a round.
+        lasts = [last_of(found) for found in (reports, self.watched.reported.get(NO_CLIENT)) if found]
+        last = max(lasts, key=lambda one: one.steps, default=None)
+        if last and last.steps < len(steps) and (self.claim.source == "app" or unexplained):
             counts = f"{last.steps:,} steps, and a client takes {len(steps):,}"
             if last.is_target:
                 message = (
-                    f"Your code calibrates its noise for ε = {last.epsilon:.2f} over {counts}; {spend}. Calibrate once, "
-                    "for the epochs of all rounds together."
+                    f"Your code calibrates its noise for ε = {last.epsilon:.2f} over {counts}; {spend}. Calibrate "
+                    "once, for the epochs of all rounds together."
                 )
             else:
                 when = "after each round" if sum(not one.is_target for one in reports) >= rounds > 1 else "at the end"
@@ -136,25 +140,24 @@ class Diagnosis:
         steps = self.client.steps
         number = max(self._same, key=lambda number: (bool(self._same[number].draws.fault), self._excess(number)))
         draws, told = self._same[number].draws, steps[number].accounted_rate
-        if not draws.fault and self._excess(number) <= _CLEARLY:
+        fault = draws.fault or ("reseeded" if self._repeats_batches else None)
+        if not fault and self._excess(number) <= _CLEARLY:
             return
         probed = [at for at in self._same if steps[at].probed]
         if not probed or not math.isfinite(exact := self.shift_at(probed[0])):
             return
         scanned = np.array([_shift(steps[at]) for at in probed])
         shift = exact * float(np.sqrt(np.mean(scanned**2))) / max(scanned[0], 1e-9) / _CLEARLY**0.5
-        if not draws.fault:
+        if not fault:
             spent = GaussianReleases(1 / max(shift, 1e-6), len(self._same), min(draws.rate, 1.0))
             cause = f"Your sampler draws a record at a rate of {draws.rate:.3g}, and its accountant is told {told:.3g}."
             fix = "Train on the loader that make_private returns, and leave its rate as it is."
         else:
-            turns = len(self._same) * (draws.rate if draws.independent != "batches" else 1)
+            turns = len(self._same) * (draws.rate if draws.independent != "batches" or fault == "reseeded" else 1)
             spent = GaussianReleases(1 / max(shift * max(draws.rate, draws.copies), 1e-6), max(round(turns), 1))
             accounted = f" at a rate of {told:.3g}" if told else ""
-            cause = (
-                f"{_SAMPLERS[draws.fault].format(rate=draws.rate)}. The claim counts on Poisson sampling{accounted}."
-            )
-            fix = _FIX_SAMPLING
+            cause = f"{_SAMPLERS[fault].format(rate=draws.rate)}. The claim counts on Poisson sampling{accounted}."
+            fix = "Leave its generator unseeded." if fault == "reseeded" else _FIX_SAMPLING
         if (epsilon := spent.epsilon(self.claim.delta)) > self.claim.epsilon:
             size = f"ε may be about {epsilon:.3g}, where {self.claim.epsilon:.3g} is claimed."
             yield Finding(kind="sampling", message=f"{cause} As they are drawn, {size} {fix}")
@@ -182,8 +185,8 @@ class Diagnosis:
             elif step.setting or math.isinf(shift):
                 yield Finding(
                     kind="noise",
-                    message=f"In round {step.round} the noise is {1 / shift:.3g} times the clip norm, and the optimiser's "
-                    f"noise_multiplier is {step.setting:.3g}. Add all that is accounted for, to every gradient.",
+                    message=f"In round {step.round} the noise is {1 / shift:.3g} times the clip norm, and the "
+                    f"optimiser's noise_multiplier is {step.setting:.3g}. Add all the noise that is accounted for.",
                 )
 
     @cached_property
@@ -191,14 +194,28 @@ class Diagnosis:
         drawn = Counter(step.probed.noise for step in self.client.steps if step.probed and step.probed.noise)
         return max(drawn.values(), default=0) > 1
 
+    @cached_property
+    def _repeats_batches(self) -> bool:
+        epochs = grouped((one for one in self._same.values() if not one.draws.exact), lambda source: source.epoch)
+        drawn = [tuple(index for one in epoch for index in one.first) for epoch in epochs.values()]
+        drawn = [one for one, epoch in zip(drawn, epochs.values(), strict=True) if _is_unlikely(one, epoch[0])]
+        return len(set(drawn)) < _ENOUGH * len(drawn)
+
     def _seeds(self) -> Iterator[Finding]:
         first, second = self.openings
+        source = self.client.steps[0].source
         if first.noise and first.noise == second.noise:
             yield Finding(
                 kind="fixed-seed",
                 message="Two starts of your code draw the same noise, so its seed is fixed in the source or the "
                 "config. Whoever knows it can subtract the noise. Seed neither torch nor the noise_generator in a "
                 "client; give what must repeat a torch.Generator of its own.",
+            )
+        elif source and not source.draws.fault and first.batch == second.batch and _is_unlikely(first.batch, source):
+            yield Finding(
+                kind="fixed-seed",
+                message="Two starts of your code draw the same batches, so the sampler's seed is fixed. Sampling "
+                "protects only from someone who does not know it. Give the DataLoader no seeded generator.",
             )
         if self._repeats_noise:
             yield Finding(
@@ -220,8 +237,14 @@ class Diagnosis:
             kind="neighbours",
             message=f"make_private takes {', and '.join(derived)} from the number of records, so one record more can "
             f"change the mechanism itself.{example} The claim holds only if that number is public, as this audit "
-            "assumes. Otherwise give it a DPDataLoader with a fixed sample_rate, and set optimizer.expected_batch_size.",
+            "assumes. Otherwise give it a DPDataLoader with a fixed sample_rate, and set "
+            "optimizer.expected_batch_size.",
         )
+
+
+def _is_unlikely(indices: tuple[int, ...], source: Source) -> bool:
+    """To be drawn twice by chance."""
+    return source.draws.rate ** len(indices) < _UNLIKELY
 
 
 def _shift(step: ScannedStep) -> float:

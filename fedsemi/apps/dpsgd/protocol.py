@@ -72,6 +72,10 @@ class Fit:
     """Of a replay's batch: 1, unless the batch's size matters."""
     own_code: bool
     """Whether a step runs any, whose traces only a fork is sure to undo."""
+    leaves_traces: bool = False
+    """Whether it does, so that each replay needs a fork of its own."""
+    probe: int = 0
+    """The stream on which steps are probed: one on which the first is not skipped."""
     weights: Vector | None = None
     """Of a release's coordinates, where clipping lets more through in some tensors than in others."""
 
@@ -116,8 +120,8 @@ class Source:
     draws: Draws
     epoch: int
     places: tuple[int, ...]
-    first: int | None
-    """The index of one record in it."""
+    first: tuple[int, ...]
+    """The indices of its first records."""
     declared: bool
     """Whether the data set is one that `make_private` was given."""
 
@@ -155,6 +159,7 @@ class Opening:
 
     noise: bytes | None
     records: str | None
+    batch: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fedsemi.apps.dpsgd.steps import OptimiserStep
 from fedsemi.apps.dpsgd.trials import BLOCK, RecordTrials
 from fedsemi.apps.protocol import Follow, Open, Start, Way
 from fedsemi.apps.replays import App
+from fedsemi.apps.run import affordable_pairs
 from fedsemi.audit.methods.aimed.stepwise import Draw, Scan
 from fedsemi.audit.methods.preparation import Prepared
 from fedsemi.core.auditor import Auditor
@@ -27,8 +28,8 @@ from fedsemi.core.records import Claim
 from fedsemi.core.subject import Assessment, Rate, TrainingRun
 from fedsemi.core.workspace import BLOCK_SECONDS, Workspace
 
-# Pairs get about so many seconds of a core. With fewer than the least, a composed bound loses a tenth.
-_PAIR_SECONDS, _LEAST_PAIRS, _MOST_PAIRS = 10.0, 1500, 4000
+# Pairs get about so many seconds of a core. With fewer than are needed, a composed bound loses a tenth.
+_PAIR_SECONDS, _NEEDED_PAIRS = 10.0, 1500
 # Of a client that is drawn at random, the turns that it has at least with this chance are composed.
 _USUAL_CHANCE = 0.25
 _NOISED_ELSEWHERE = (
@@ -76,7 +77,7 @@ class RecordRun(TrainingRun):
         return self._steps[number]
 
     def default_pairs(self, seconds: float, composes: bool) -> int:
-        return int(np.clip(_PAIR_SECONDS / seconds, _LEAST_PAIRS, _MOST_PAIRS))
+        return affordable_pairs(seconds, _PAIR_SECONDS, _NEEDED_PAIRS)
 
     def claimed_epsilon(self, rounds: int) -> float | None:
         return self.claim.epsilon if rounds == self.auditor.rounds else None
@@ -96,7 +97,7 @@ class RecordRun(TrainingRun):
 
     def _trials(self, round_: int) -> RecordTrials:
         sources = list(self._client.on_same_records(round_).values())
-        indices = [index for one in sources for index in (one.draws.favoured, one.first) if index is not None]
+        indices = [index for one in sources for index in (one.draws.favoured, *one.first) if index is not None]
         cut = all(step.fit.rows == 1 for step in self._client.steps)
         # Where batches cannot be measured, the record is in none.
         rate = bool(indices) * (self._seats[1] if self._seats else 1.0)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
@@ -17,12 +16,14 @@ from fedsemi.core.workspace import block_size_for
 
 # What a replay costs on an ordinary core, in seconds: by itself, for each tensor, and for each value in each row.
 _STEP_S, _TENSOR_S, _VALUE_S, _ROW_VALUE_S = 2e-4, 8e-5, 1e-8, 2e-9
+_FORK_S = 0.1
 # The noise of two seeds is alike by so many standard errors only where part of it was drawn before the step.
 _ALIKE, _MOST_ALIKE = 5.0, 0.99
 # The chance that such noise is shorter than is allowed for.
 _SHORT_NOISE = 1e-6
 # Noise is measured to half a percent on so many values.
 _NOISE_VALUES, _MOST_NOISE_REPLAYS = 20_000, 512
+_LARGEST_BATCH = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +44,11 @@ class OptimiserStep:
     @property
     def seconds(self) -> float:
         rows = max(self.fit.rows, self.copies)
-        return _STEP_S + _TENSOR_S * len(self.sizes) + self.fit.values * (_VALUE_S + rows * _ROW_VALUE_S)
+        values = self.fit.values * (_VALUE_S + rows * _ROW_VALUE_S)
+        return _STEP_S + _TENSOR_S * len(self.sizes) + values + _FORK_S * self.fit.leaves_traces
 
     def batch_size(self, device_type: str) -> int:
-        return min(block_size_for(2 * self.seconds), 256)
+        return min(block_size_for(2 * self.seconds), _LARGEST_BATCH)
 
     def views(self, directions: Tensor | None, pairs: int, rng: Rng) -> Tensor:
         name = tuple(rng.child("replays").integers(2**62, 2).tolist())

@@ -102,8 +102,9 @@ class Adaptive(Sound):
 class AdaptiveGhost(Ghost):
     engine, rows, batch = PrivacyEngineAdaptiveClipping, 500, 100
 
-    def private(self, engine, **given):
-        return super().private(engine, **given, criterion=nn.CrossEntropyLoss(reduction="none"))
+    def batches(self, loader):
+        self.criterion.criterion = nn.CrossEntropyLoss(reduction="none")
+        return nullcontext(loader)
 
 
 class SplitBatches(Sound):
@@ -331,6 +332,20 @@ class SeedsEachRound(Sound):
 class SeedsByRound(Sound):
     def private(self, engine, **given):
         return super().private(engine, **given, noise_generator=torch.Generator().manual_seed(self.round))
+
+
+class SeedsSampler(Sound):
+    def loader(self):
+        return DataLoader(self.data(), self.batch, generator=torch.Generator().manual_seed(7))
+
+
+class RandomSplit(Sound):
+    def data(self):
+        return Subset(super().data(), torch.randperm(self.rows)[:80].tolist())
+
+
+class Quiet(Silent):
+    noise, batch = 0.1, 100
 
 
 class LiveBatchNorm(Sound):

@@ -1,8 +1,9 @@
-"""A start of the app in which one client trains, and its steps are scanned or paused at. The others' replies are stored."""
+"""A start of the app in which one client trains, and its steps are scanned or paused at."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ from fedsemi.apps.protocol import Failure, Follow, Install, Name, Open, PauseAtS
 _MOST_FORKED = 1000
 # Noise that repeats shows in the first steps of an epoch.
 _NOISE_PLACES = 2
+_NOTED_RECORDS = 16
 
 
 def follow(process: Process, installed: Install, stored: StoredReplies, request: Follow | PauseAtStep) -> NoReturn:
@@ -96,7 +98,7 @@ class _Opener(_Follower):
     def _host_steps(self, step: Step) -> NoReturn:
         noise = Replays(step, self.process.held).own_noise()
         records = Contents(step.batches[0].dataset, self._reseeder()).key if step.batches else None
-        self.process.leave(Opening(noise, records))
+        self.process.leave(Opening(noise, records, _first_records(step)))
 
     def ended(self) -> NoReturn:
         self.process.leave(Opening(None, None))
@@ -125,8 +127,8 @@ class _Scanner(_Follower):
         if batches:
             records, draws = self._measured(batches[0], float(probed.shifts[0]) if probed else 1.0)
             declared = bool(step.made and step.made.given.dataset is batches[0].dataset)
-            places, first = sorted({one.place for one in batches}), next(map(int, batches[0].indices), None)
-            source = Source(records, draws, batches[0].epoch, tuple(places), first, declared)
+            places = sorted({one.place for one in batches})
+            source = Source(records, draws, batches[0].epoch, tuple(places), _first_records(step), declared)
         settings = float(optimizer.noise_multiplier), float(optimizer.max_grad_norm)
         self._scanned.append(ScannedStep(self.session.round, fit, probed, source, *settings, None, _sized_by(step)))
 
@@ -163,6 +165,10 @@ class _Scanner(_Follower):
     def ended(self) -> NoReturn:
         self._note_rate()
         self.process.leave(self._scanned)
+
+
+def _first_records(step: Step) -> tuple[int, ...]:
+    return tuple(islice((int(index) for batch in step.batches for index in batch.indices), _NOTED_RECORDS))
 
 
 def _sized_by(step: Step) -> tuple[int, int | None, bool] | None:

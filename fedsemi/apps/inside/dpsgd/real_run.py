@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from flwr.app import Context, Message
@@ -51,7 +51,7 @@ class WatchedTrainer(Trainer, Listener):
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
         self._watched, self._partition, self._clients = Watched(), NO_CLIENT, dict[int, _Client]()
-        self._watch, self._stepped = Watch(self), set[object]()
+        self._watch, self._stepped = Watch(self), set[Any]()
         Accountants(self._watched.answers, self._note)
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
@@ -85,14 +85,14 @@ class WatchedTrainer(Trainer, Listener):
         bare = {
             id(one) for other in self._watch.bare.values() for group in other.param_groups for one in group["params"]
         }
-        trained = {id(one): one.numel() for optimizer in self._stepped for one in optimizer.params}  # type: ignore[attr-defined]
+        trained = {id(one): one.numel() for optimizer in self._stepped for one in optimizer.params}
         protected, found = Counter(size for key, size in trained.items() if key not in bare), []
         for name, values in replied.items():
             before = received.get(name)
-            if values.dtype.kind == "f" and values.any() and before is not None and before.shape == values.shape:
-                if not np.allclose(values, before, rtol=1e-5, atol=1e-8):
-                    protected[values.size] -= 1
-                    found += [name] * (protected[values.size] < 0)
+            comparable = values.dtype.kind == "f" and before is not None and before.shape == values.shape
+            if comparable and values.any() and not np.allclose(values, received[name], rtol=1e-5, atol=1e-8):
+                protected[values.size] -= 1
+                found += [name] * (protected[values.size] < 0)
         return found
 
     def _leave(self, survey: Survey) -> NoReturn:

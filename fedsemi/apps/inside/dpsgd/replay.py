@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,12 @@ _LEAST_GRADIENT = 1e-2
 _SAME = 1e-3
 # Tensors whose gains differ by less are clipped together. One of fewer coordinates has noise whose length varies too
 # much to be given its full weight.
-_UNEVEN, _STEADY_COORDINATES = 1.05, 200
+_UNEVEN, _STEADY_COORDINATES = 1.05, 40
 # A step with no noise has this shift.
 _LARGEST_SHIFT = 1e3
 _GRADIENTS = ("grad", "grad_sample", "summed_grad", "_norm_sample")
 _LIBRARIES = {"torch", "opacus", "numpy", "fedsemi", *sys.stdlib_module_names}
-_PROBE = ("probe",)
+_MOST_PROBES, _TRACED = 8, 16
 
 
 class Replays:
@@ -46,39 +46,42 @@ class Replays:
         self._inner = step.optimizer
         while isinstance(self._inner, DPOptimizer):
             self._inner = self._inner.original_optimizer
-        self._clipped = 0.0
 
     def fit(self) -> Fit:
         return in_fork(self._fit)
 
     def rough_shift(self) -> float:
         """From one fork."""
-        return float(in_fork(lambda: self._probed(self._first_fit(), False, lambda work: work())).shifts[0])
+        return float(in_fork(lambda: self._probed(self._first_fit(), False, _at_once)).shifts[0])
 
     def own_noise(self) -> bytes | None:
-        return in_fork(lambda: self._probed(self._first_fit(), True, lambda work: work())).noise
+        return in_fork(lambda: self._probed(self._first_fit(), True, _at_once)).noise
 
     def probed(self, fit: Fit, with_noise: bool = False) -> Probed:
         if not fit.own_code:
             with self._undone():
-                return self._probed(fit, with_noise, lambda work: work())
+                return self._probed(fit, with_noise, _at_once)
         return in_fork(lambda: self._probed(fit, with_noise, self._apart))
 
     def releases(self, jobs: StepReplays) -> Vector:
-        def one(place: int) -> Vector:
-            direction = None if jobs.directions is None else jobs.directions[place]
-            return self._release(jobs.fit, direction, jobs.names[place], jobs.copies)
+        def of(places: range) -> Vector:
+            sent = [None] * len(jobs.names) if jobs.directions is None else jobs.directions
+            return np.stack([self._release(jobs.fit, sent[at], jobs.names[at], jobs.copies) for at in places])
 
         places = range(len(jobs.names))
         if not jobs.fit.own_code:
             with self._undone():
-                return np.stack([one(place) for place in places])
-        # The last replay comes after all the others, so it shows whatever traces they leave.
-        self._held.reseed(_PROBE)
-        together, alone = in_fork(lambda: np.stack([one(place) for place in places])), in_fork(lambda: one(places[-1]))
-        if _same(together[-1], alone) or not _same(alone, in_fork(lambda: one(places[-1]))):
+                return of(places)
+        if not jobs.fit.leaves_traces and (together := self._together(of, places)) is not None:
             return together
-        return np.stack([in_fork(lambda place=place: one(place)) for place in places])  # type: ignore[misc]
+        return np.concatenate([self._apart(partial(of, range(place, place + 1))) for place in places])
+
+    def _together(self, releases: Callable[[range], Vector], places: range) -> Vector | None:
+        """In one fork, unless the last replay shows traces of the others. Noise that follows no seed shows none."""
+        together, last = self._apart(partial(releases, places)), partial(releases, places[-1:])
+        if len(places) == 1 or _same(together[-1:], alone := self._apart(last)) or not _same(alone, self._apart(last)):
+            return together
+        return None
 
     def _first_fit(self) -> Fit:
         entry = self._entry
@@ -94,19 +97,30 @@ class Replays:
         fit, packages = self._first_fit(), set[str]()
         direction = _direction(sum(fit.sizes))
 
-        def traced() -> tuple[Vector, set[str]]:
+        def nulls(places: range) -> Vector:
+            return np.stack([self._release(fit, None, ("traces", place)) for place in places])
+
+        def packages_run() -> set[str]:
             sys.setprofile(lambda frame, *_: packages.add(frame.f_globals.get("__name__", "").partition(".")[0]))
-            return self._release(fit, None, _PROBE), packages
+            nulls(range(1))
+            return packages
 
         def pair(fit: Fit) -> tuple[Vector, Vector]:
-            null, present = (self._apart(lambda s=sent: self._release(fit, s, _PROBE)) for sent in (None, direction))  # type: ignore[misc]
+            run = self._apart if fit.own_code else _at_once
+            null, present = (run(partial(self._release, fit, sent, _probe(fit))) for sent in (None, direction))
             return null, present - null
 
-        fit = replace(fit, own_code=not self._apart(traced)[1] <= _LIBRARIES)
-        null, response = pair(fit)
-        with suppress(AuditError):
+        if self._apart(packages_run) <= _LIBRARIES:
+            fit = replace(fit, own_code=False)
+        else:
+            fit = replace(fit, leaves_traces=self._together(nulls, range(_TRACED)) is None)
+        while not (found := pair(fit))[1].any() and fit.probe < _MOST_PROBES:
+            fit = replace(fit, probe=fit.probe + 1)
+        null, response = found
+        # Code that needs a larger batch may raise anything.
+        with suppress(Exception):
             few = pair(replace(fit, rows=1))
-            scale = max(map(_length, (null, response))) / max(*map(_length, few), 1e-30)
+            scale = max(map(_length, found)) / max(*map(_length, few), 1e-30)
             if _same(null, few[0] * scale) and _same(null + response, (few[0] + few[1]) * scale):
                 fit, (null, response) = replace(fit, rows=1), few
         if _length(pair(replace(fit, length=8 * fit.length))[1]) > 2 * _length(response):
@@ -114,21 +128,29 @@ class Replays:
         return replace(fit, weights=_weights(response, direction, fit.sizes))
 
     def _apart[Answer](self, work: Callable[[], Answer]) -> Answer:
+        # Found once, and not in every fork.
         _ = self._held
         return in_fork(work)
 
     def _probed(self, fit: Fit, with_noise: bool, run: Callable[[Callable[[], Vector]], Vector]) -> Probed:
         direction = _direction(sum(fit.sizes))
-        own = run(lambda: self._release(fit, None, None))[:LEAST_DIMENSIONS] if with_noise else np.zeros(1)
-        null = run(lambda: self._release(fit, None, _PROBE))
-        response = self._release(fit, direction, _PROBE) - null
+        own = run(partial(self._release, fit, None, None)) if with_noise else np.zeros(1)
+        null = run(partial(self._release, fit, None, _probe(fit)))
+        response = self._release(fit, direction, _probe(fit)) - null
+        clipped = (getattr(one, "summed_grad", None) for one in self._entry.parameters)
+        sensitivity = math.hypot(*(float(one.norm()) for one in clipped if one is not None))
         starts = np.cumsum([0, *fit.sizes[:-1]])
         sums = np.add.reduceat(np.stack([response * direction, direction**2, null**2]), starts, 1, dtype=float)
         sums, sizes = np.column_stack([sums.sum(1), sums]), np.array([sum(fit.sizes), *fit.sizes])
         with np.errstate(all="ignore"):
             shifts = np.nan_to_num(sums[0] / sums[1] / np.sqrt(sums[2] / sizes)).clip(0, _LARGEST_SHIFT)
-        noise = (own / _length(own)).astype("f2").tobytes() if own.any() else None
-        return Probed(shifts[sizes >= LEAST_DIMENSIONS].astype("f4"), self._clipped, noise)
+        # The same draws may be scaled otherwise.
+        noise = (
+            np.packbits(own[:512] > 0).tobytes() + (own[:4] / _length(own)).astype("f2").tobytes()
+            if own.any()
+            else None
+        )
+        return Probed(shifts[sizes >= LEAST_DIMENSIONS].astype("f4"), sensitivity, noise)
 
     def _release(self, fit: Fit, direction: Vector | None, name: Name | None, copies: int = 1) -> Vector:
         """With no name, the noise is that which the step itself would draw."""
@@ -155,9 +177,6 @@ class Replays:
             for one, before in settings:
                 vars(one).clear()
                 vars(one).update(before)
-        if name is _PROBE and direction is not None:
-            sums = (getattr(one, "summed_grad", None) for one in entry.parameters)
-            self._clipped = math.hypot(*(float(one.norm()) for one in sums if one is not None))
         release = released[0].detach().float().numpy() if released else np.zeros(sum(fit.sizes), "f4")
         return release if fit.weights is None else release * fit.weights
 
@@ -176,6 +195,14 @@ class Replays:
                 setattr(parameter, key, value)
             for generator, state in states:
                 generator.set_state(state)
+
+
+def _probe(fit: Fit) -> Name:
+    return "probe", fit.probe
+
+
+def _at_once(work: Callable[[], Vector]) -> Vector:
+    return work()
 
 
 def _copied(value: Any) -> Any:

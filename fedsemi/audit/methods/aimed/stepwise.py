@@ -1,7 +1,7 @@
 """The aimed method for a subject whose steps may differ within a round, and which scans them itself."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
