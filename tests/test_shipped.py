@@ -25,12 +25,12 @@ def stand_in_data(name, folder, cifar_archive):
     """Overrides for the two scenarios whose data cannot be shipped: a small file made in its format."""
     if name == "paper/cifar10-last-layer":
         (folder / "cifar-10-python.tar.gz").write_bytes(cifar_archive())
-        return {"data.source": "cifar-10-python.tar.gz", "data.clients": 4, "audit.rounds": [1, 2]}
+        return {"data.source": "cifar-10-python.tar.gz", "data.clients": 4}
     if name == "paper/purchase100":
         rng = np.random.default_rng(0)
         table = np.c_[np.arange(500) % 100 + 1, rng.integers(2, size=(500, 600))]
         np.savetxt(folder / "dataset_purchase", table, "%d", ",")
-        return {"data.clients": 4, "audit.rounds": [1, 2]}
+        return {"data.clients": 4}
     return {}
 
 
@@ -47,11 +47,17 @@ def test_a_copy_of_the_scenario_runs_at_a_small_size(name, tmp_path, monkeypatch
     draft = read_draft(copy_shipped(name, tmp_path)[0])
     cell = expand(draft)[-1].settings if draft.values.get("sweep") else {}
     small = {"training.rounds": 2, "audit.trials": 8, "audit.calibration_trials": 20, "compute.workers": 0, "sweep": {}}
+    small |= {"audit.pairs": 16}
     if "flower" not in draft.values:
-        small |= {"audit.reference_size": 20, "audit.canaries": 50, "audit.pairs": 50}
+        small |= {"audit.reference_size": 20, "audit.canaries": 50}
+    elif name.startswith("faults/"):
+        # The slow tests run these in full. A refutation's diagnosis would take most of the time here.
+        small |= {"training.rounds": 1, "audit.attacks": ["aimed"]}
+    if isinstance(draft.values.get("audit", {}).get("rounds"), list):
+        small |= {"audit.rounds": [1, 2]}
     small |= stand_in_data(name, tmp_path, cifar_archive)
     result = fedsemi.run(draft.origin, tmp_path / "out", overrides=cell | small)
-    assert result.rows and all(row.trials in (8, 50) for row in result.rows)
+    assert result.rows and all(row.trials in (8, 16, 50) for row in result.rows)
 
 
 def test_every_scenario_says_what_it_is_for():
