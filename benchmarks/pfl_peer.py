@@ -1,5 +1,6 @@
 """The reference job in pfl 0.6. `training.py` runs this in pfl's own environment; it prints seconds a round."""
 
+import asyncio
 import contextlib
 import io
 import sys
@@ -35,6 +36,8 @@ class Clock(TrainingProcessCallback):
 
 
 torch.set_num_threads(1)
+# pfl expects a loop, which Python no longer makes unasked.
+asyncio.set_event_loop(asyncio.new_event_loop())
 shards, ends, rng = np.load(sys.argv[1]), [], np.random.default_rng(0)
 features, labels = (torch.from_numpy(shards[name]).split(ROWS) for name in "xy")
 data = FederatedDataset(lambda client: Dataset((features[client], labels[client])), lambda: rng.integers(CLIENTS))

@@ -1,10 +1,9 @@
-"""Many clients of the built-in CNN at once, each as one group of a grouped convolution.
+"""Many clients of the built-in CNN at once. A convolution is a batched product with the images' 3 × 3 patches.
 
-Images are indexed as rows × (clients · channels) × height × width, with the channels last in memory.
+Images are indexed as (clients · rows) × channels × height × width, with the channels last in memory.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from fedsemi.simulator.batches import Batch
 from fedsemi.simulator.stack_trainer import Gradient, LinearGradient, StackTrainer, product
 
 # A step holds about so many values for each pixel.
-_VALUES_PER_PIXEL = 64
+_VALUES_PER_PIXEL = 128
 # A convolution uses each weight many times, and a step makes some fifty calls.
 _SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 1e-3
 # Patches are copied in runs along whichever is longer: from so many channels on those, and otherwise an image's rows.
@@ -29,64 +28,65 @@ _MANY_CHANNELS = 8
 class _Convolved:
     """A convolution, its pooling and its ReLU."""
 
-    images: Tensor
-    kernel: Tensor
-    clients: int
+    patches: Tensor
     convolved: Tensor
     chosen: Tensor
     outputs: Tensor
 
     @classmethod
     def of(cls, images: Tensor, weight: Tensor, bias: Tensor) -> "_Convolved":
-        kernel = weight.flatten(0, 1).to(memory_format=torch.channels_last)
-        convolved = functional.conv2d(images, kernel, padding=1, groups=len(weight))
+        clients, patches = len(weight), _patches(images, len(weight))
+        convolved = torch.bmm(patches, weight.permute(0, 1, 3, 4, 2).flatten(2).mT)
+        convolved = convolved.view(len(images), *images.shape[2:], -1).permute(0, 3, 1, 2)
         pooled, chosen = functional.max_pool2d(convolved, 2, 2, return_indices=True)
         # The bias commutes with pooling, which leaves it a quarter of the values.
-        return cls(images, kernel, len(weight), convolved, chosen, pooled.add_(bias.reshape(-1, 1, 1)).relu_())
+        pooled.permute(0, 2, 3, 1).view(clients, -1, bias.shape[1]).add_(bias.mT).relu_()
+        return cls(patches, convolved, chosen, pooled)
 
-    def gradient(self, error: Tensor) -> "_ConvolutionGradient":
-        error = self.outputs.sign().mul_(error)
+    def backward(self, error: Tensor) -> tuple["_ConvolutionGradient", Tensor]:
+        """With the error before pooling. Each row's own gradient costs no more than their sum would."""
+        error, clients = self.outputs.sign().mul_(error), len(self.patches)
         window = [2, 2], [2, 2], [0, 0], [1, 1], False
         spread = torch.ops.aten.max_pool2d_with_indices_backward(error, self.convolved, *window, self.chosen)
-        return _ConvolutionGradient(self, spread, error.sum((2, 3)).view(len(error), self.clients, -1).permute(1, 2, 0))
+        by_row = self.patches.unflatten(1, (len(error) // clients, -1)).flatten(0, 1)
+        by_kernel = torch.bmm(by_row.mT, spread.flatten(2).mT).flatten(1)
+        return _ConvolutionGradient(
+            *(part.unflatten(0, (clients, -1)) for part in (by_kernel, error.sum((2, 3))))
+        ), spread
 
 
 @dataclass(frozen=True)
 class _ConvolutionGradient:
-    layer: _Convolved
-    error: Tensor
-    by_bias: Tensor
-    """Clients × channels × rows."""
+    """Each part is clients × rows × values."""
 
-    def input_error(self) -> Tensor:
-        return functional.conv_transpose2d(self.error, self.layer.kernel, padding=1, groups=self.layer.clients)
+    by_kernel: Tensor
+    by_bias: Tensor
 
     def squares(self) -> Tensor:
-        return vector_norm(self._by_kernel, dim=(2, 3, 4, 5)).square_().add_(self.by_bias.square().sum(1))
+        return vector_norm(self.by_kernel, dim=2).square_().add_(self.by_bias.square().sum(2))
 
     def descend(self, weight: Tensor, bias: Tensor, factors: Tensor | None, rate: float) -> None:
-        layer = self.layer
-        if factors is None:
-            shape, groups = layer.kernel.shape, layer.clients
-            total = torch.nn.grad.conv2d_weight(layer.images, shape, self.error, padding=1, groups=groups)
-            weight.sub_(total.unflatten(0, (groups, -1)), alpha=rate)
-            bias.sub_(self.by_bias.sum(2, keepdim=True), alpha=rate)
-        else:
-            weight.sub_(self._by_kernel.mul_(factors.view(len(weight), -1, 1, 1, 1, 1)).sum(1), alpha=rate)
-            bias.baddbmm_(self.by_bias, factors.mT, alpha=-rate)
+        parts = self.by_kernel, self.by_bias
+        by_kernel, by_bias = (part.sum(1, keepdim=True) if factors is None else factors @ part for part in parts)
+        weight.sub_(by_kernel.view(len(weight), 3, 3, -1, weight.shape[1]).permute(0, 4, 3, 1, 2), alpha=rate)
+        bias.sub_(by_bias.mT, alpha=rate)
 
-    @cached_property
-    def _by_kernel(self) -> Tensor:
-        """Each row's gradient, as clients × rows × the kernel's shape. It costs about as much as their sum."""
-        clients, (rows, _, height, width) = self.layer.clients, self.error.shape
-        padded = functional.pad(self.layer.images, (1, 1, 1, 1)).unflatten(1, (clients, -1))
-        patches, channels = padded.unfold(3, 3, 1).unfold(4, 3, 1).permute(1, 0, 5, 6, 2, 3, 4), padded.shape[2]
-        if channels < _MANY_CHANNELS:
-            patches = patches.reshape(clients * rows, -1, height * width)
-        else:
-            patches = patches.permute(0, 1, 5, 6, 2, 3, 4).reshape(clients * rows, height * width, -1).mT
-        errors = self.error.unflatten(1, (clients, -1)).permute(1, 0, 3, 4, 2).flatten(2, 3).flatten(0, 1)
-        return torch.bmm(patches, errors).view(clients, rows, 3, 3, channels, -1).permute(0, 1, 5, 4, 2, 3)
+
+def _patches(images: Tensor, clients: int) -> Tensor:
+    """As clients × (rows · pixels) × (3 · 3 · channels)."""
+    padded, size = functional.pad(images, (1, 1, 1, 1)).unflatten(0, (clients, -1)), 9 * images.shape[1]
+    patches = padded.unfold(3, 3, 1).unfold(4, 3, 1).permute(0, 1, 3, 4, 5, 6, 2)
+    if images.shape[1] < _MANY_CHANNELS:
+        return patches.permute(0, 4, 5, 6, 1, 2, 3).reshape(clients, size, -1).mT
+    return patches.reshape(clients, -1, size)
+
+
+def _input_error(error: Tensor, weight: Tensor) -> Tensor:
+    """Each client is one group of a convolution: the error's patches would be twice the size of the input's."""
+    clients, kernel = len(weight), weight.flatten(0, 1).to(memory_format=torch.channels_last)
+    grouped = error.unflatten(0, (clients, -1)).permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2)
+    found = functional.conv_transpose2d(grouped, kernel, padding=1, groups=clients)
+    return found.unflatten(1, (clients, -1)).transpose(0, 1).flatten(0, 1)
 
 
 class CnnTrainer(StackTrainer):
@@ -95,8 +95,7 @@ class CnnTrainer(StackTrainer):
         return isinstance(model.module, Cnn) and model.loss in (cross_entropy, squared_error)
 
     def clients_at_once(self, batch_values: int, device_type: str) -> int:
-        # A CPU's kernels for grouped convolutions are slower than one call for each group.
-        return 1 if device_type == "cpu" else super().clients_at_once(_VALUES_PER_PIXEL * batch_values, device_type)
+        return super().clients_at_once(_VALUES_PER_PIXEL * batch_values, device_type)
 
     def step_seconds(self, rows: int, private: bool) -> float:
         return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + _SECONDS_PER_STEP
@@ -109,13 +108,13 @@ class CnnTrainer(StackTrainer):
     def _gradients(self, tensors: list[Tensor], batch: Batch) -> list[Gradient]:
         first, second, hidden, outputs = _forward(tensors, batch.features)
         error = self._output_error(outputs, batch)
-        later = second.gradient(torch.bmm(error.mT, tensors[4]).transpose(0, 1).reshape(second.outputs.shape))
-        return [first.gradient(later.input_error()), later, LinearGradient(hidden, error)]
+        later, spread = second.backward(torch.bmm(error.mT, tensors[4]).view(second.outputs.shape))
+        return [first.backward(_input_error(spread, tensors[2]))[0], later, LinearGradient(hidden, error)]
 
 
 def _forward(tensors: list[Tensor], images: Tensor) -> tuple[_Convolved, _Convolved, Tensor, Tensor]:
     """From clients × rows × images to both convolutions, and the last layer's input and output."""
-    first = _Convolved.of(images.transpose(0, 1).flatten(1, 2), *tensors[:2])
+    first = _Convolved.of(images.flatten(0, 1), *tensors[:2])
     second = _Convolved.of(first.outputs, *tensors[2:4])
-    hidden = second.outputs.reshape(images.shape[1], len(images), -1).permute(1, 2, 0)
+    hidden = second.outputs.reshape(*images.shape[:2], -1).mT
     return first, second, hidden, product(tensors[4], hidden).add_(tensors[5])

@@ -17,9 +17,11 @@ from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.trainer import Trainer
 
 
-def fastest_trainer(model: Model) -> Trainer:
-    batched = (trainer(model) for trainer in (StackTrainer, CnnTrainer) if trainer.handles(model))
-    return next(batched, None) or LoopTrainer(model)
+def fastest_trainer(model: Model, private: bool = False, device_type: str = "cpu") -> Trainer:
+    if StackTrainer.handles(model):
+        return StackTrainer(model)
+    # On a CPU, autograd's convolutions are the faster while no row needs a gradient of its own.
+    return CnnTrainer(model) if CnnTrainer.handles(model) and (private or device_type != "cpu") else LoopTrainer(model)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
 from fedsemi.core.usercode import users_code
 from fedsemi.core.workspace import SECONDS_PER_VALUE
+from fedsemi.models.cnn import Cnn, quick_forward
 from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
@@ -101,6 +103,10 @@ class LoopTrainer:
         return trained
 
     def _own_copy(self, parameters: Tensor, training: bool) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+        """The model in its fastest form, and the trained tensors that it computes with."""
+        if isinstance(self.model.module, Cnn):
+            tensors = [part.detach().clone().requires_grad_() for part in self.model.named(parameters).values()]
+            return partial(quick_forward, tensors), tensors
         module = self.model.instance(parameters).train(training)
         return module, trained_parameters(module)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
+from torch.linalg import vecdot, vector_norm
 
 from fedsemi.core.mechanism import StepPrivacy, clip_factors
 from fedsemi.core.rng import Rng
@@ -44,7 +44,7 @@ class LinearGradient(NamedTuple):
     input_squares: Tensor | None = None
 
     def squares(self) -> Tensor:
-        squares = self.inputs.square().sum(1) if self.input_squares is None else self.input_squares
+        squares = vecdot(self.inputs, self.inputs, dim=1) if self.input_squares is None else self.input_squares
         return self.error.square().sum(1).mul_(squares + 1)
 
     def descend(self, weight: Tensor, bias: Tensor, factors: Tensor | None, rate: float) -> None:

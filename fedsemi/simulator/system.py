@@ -56,7 +56,7 @@ class System:
         # Again, since a user's module may have changed them as it was imported.
         use_repeatable_kernels()
         local = LocalTraining(
-            fastest_trainer(model),
+            fastest_trainer(model, mechanism.step_privacy is not None, device.type),
             training.schedule,
             training.learning_rate,
             mechanism.step_privacy,

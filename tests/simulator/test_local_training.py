@@ -20,7 +20,7 @@ from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
 
 STACKS = {
-    "cnn": {"model.kind": "cnn"},
+    "cnn": {"model.kind": "cnn", "privacy.mechanism": "dp-sgd"},
     "softmax": {},
     "mlp": {"model.kind": "mlp", "model.hidden": [12, 7]},
     "linear": {"model.kind": "linear", "data.source": "synthetic", "data.rows": 900, "training.learning_rate": 0.05},
@@ -57,7 +57,9 @@ def test_local_training_equals_a_plain_loop(model):
     clients = shards.everyone
     expected = torch.stack([plain_update(system, shards, starts[client % 3], client) for client in clients.tolist()])
     for trainer in {system.local.trainer, LoopTrainer(system.model)}:
-        updates = replace(system.local, trainer=trainer).updates(starts, shards, clients, None, clients % 3)
+        updates = replace(system.local, trainer=trainer, privacy=None).updates(
+            starts, shards, clients, None, clients % 3
+        )
         torch.testing.assert_close(updates, expected, atol=2e-5, rtol=1e-3)
 
 
