@@ -108,7 +108,22 @@ def run_rows(folder: Path, size: str, features: int, canaries: int):
     )
 
 
+def quickstart_row(folder: Path) -> list:
+    """Its floor is the import of its libraries alone. The two take turns."""
+    libraries = (
+        "import torch, flwr, dp_accounting, pydantic, typer, rich.progress, jinja2, safetensors, fontTools.subset"
+    )
+    libraries += ", matplotlib.backends.backend_pdf, matplotlib.backends.backend_svg"
+    turns = [
+        (command("run", "quickstart", "--out", folder / f"quickstart-{turn}")[0], python("-c", libraries)[0])
+        for turn in range(3)
+    ]
+    seconds, imports = map(min, zip(*turns, strict=True))
+    return ["`run quickstart`", "–", "–", seconds, seconds / imports]
+
+
 def rows(folder: Path):
+    yield quickstart_row(folder)
     seconds, imports = (
         min(python(*words)[0] for _ in range(5)) for words in (["-m", "fedsemi", "--help"], ["-c", "import typer"])
     )

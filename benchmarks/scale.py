@@ -21,22 +21,31 @@ from fedsemi.runner.blocks import Block, run_block
 SEMI = {"audit.attacks": ["semi"]}
 
 
-def run(*settings: str) -> tuple[dict, float]:
-    """The result of the reference scenario with these overrides, and the process's peak memory in MiB."""
+def run(*settings: str) -> tuple[dict, float, float]:
+    """The reference scenario with these overrides: its result, its peak memory in MiB, and its CPU seconds."""
     with TemporaryDirectory() as folder:
         words = [sys.executable, "-m", "fedsemi", "run", "fashion-dp-fedavg", "--json", "--out", folder]
-        words += [f"--set={setting}" for setting in ("compute.workers=0", "audit.attacks=[semi]", *settings)]
+        words += [f"--set={setting}" for setting in ("compute.workers=0", *settings)]
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             printed = process.stdout.read()
-            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-    return json.loads(printed), peak
+            usage = os.wait4(process.pid, 0)[2]
+    return json.loads(printed), usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
 
 
-def memory() -> None:
-    cases = {f"softmax, {trials:,} trials": [f"audit.trials={trials}"] for trials in (10**4, 10**6)}
-    wide = ["model.kind=mlp", "model.hidden=[1280]", "training.rounds=2", "audit.trials=500"]
-    cases["MLP of 1,017,610 parameters"] = wide
-    print_table(["Audit", "Peak (MiB)"], [[name, round(run(*settings)[1])] for name, settings in cases.items()])
+def growth() -> None:
+    """A default audit of synthetic data of the reference job's size, and ten times each thing in turn."""
+    usual = ["data.source=synthetic", "data.features=784", "data.classes=10", "data.rows=60000"]
+    cases = {
+        "The usual": [],
+        "600,000 rows": ["data.rows=600000"],
+        "1,000 clients": ["data.clients=1000"],
+        "300 rounds": ["training.rounds=300"],
+        "79,510 parameters": ["model.kind=mlp", "model.hidden=[100]"],
+        "100,000 trials and 40,000 pairs": ["audit.trials=100000", "audit.pairs=40000"],
+    }
+    print_table(
+        ["", "Peak (MiB)", "CPU (s)"], ([name, *map(round, run(*usual, *own)[1:])] for name, own in cases.items())
+    )
 
 
 def rounds() -> None:
@@ -85,7 +94,7 @@ def actors() -> None:
         with ProcessPoolExecutor(2, get_context("spawn")) as pool:
             rates["Two bare processes"].append(sum(pool.map(_bare_rate, [trials // 2] * 2)))
         for name, workers in [("Two Ray actors", 2), ("Two threads", 0)]:
-            timing = run(f"audit.trials={trials}", f"compute.workers={workers}")[0]["timing"]
+            timing = run("audit.attacks=[semi]", f"audit.trials={trials}", f"compute.workers={workers}")[0]["timing"]
             rates[name].append(trials / timing["trials_s"])
     bare = median(rates["Two bare processes"])
     rows = [
@@ -96,4 +105,4 @@ def actors() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(actors, memory, rounds, sweep)
+    run_parts(actors, growth, rounds, sweep)

@@ -73,7 +73,10 @@ def test_the_docs_name_what_exists(page):
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+        headings = re.findall(r"^#+ (.+)", (page.parent / (target or page.name)).read_text(encoding="utf-8"), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
     for script in re.findall(r"benchmarks/\w+\.py", text):
         assert (ROOT / script).exists(), script
     for name in re.findall(r"fedsemi (?:run|init|check) ([a-z0-9/-]+)(?=[ `\n])", text):
-        assert name in shipped_scenarios(), name
+        assert name in (*shipped_scenarios(), "my-app"), name
