@@ -28,6 +28,7 @@ class Scoring:
 
     def __init__(self, observer: Observer, insertion: Insertion, attacks: list[ChosenAttack]) -> None:
         self._insertion, self._attacks, self._losses = insertion, attacks, None
+        self._start: tuple[Tensor, Tensor] | None = None
         if blind := [name for name, _, view in attacks if view.observes == "losses"]:
             if observer.canary.data is None:
                 raise InputError(f'audit.attacks: "{blind[0]}" needs the canary\'s loss, and this canary has no data.')
@@ -63,7 +64,11 @@ class Scoring:
     def _scores(self, models: Releases, place: Tensor | None) -> dict[str, Tensor]:
         seen, by_scorer, scores = {"weights": models}, {}, {}
         if self._losses:
-            seen["losses"] = Releases(models.rounds, list(map(self._losses, models.values)))
+            first, *later = models.values
+            # Every batch starts from the same model, whose pass costs a language model as much as a trial's.
+            if self._start is None or self._start[0] is not first:
+                self._start = first, self._losses(first)
+            seen["losses"] = Releases(models.rounds, [self._start[1], *map(self._losses, later)])
         trials = len(models.values[-1])
         for (name, attack, view), scorer in zip(self._attacks, self._scorers, strict=True):
             with users_code_in(attack):

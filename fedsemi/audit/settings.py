@@ -38,8 +38,11 @@ class CanarySettings(Table):
     """What the auditing client brings."""
 
     kind: str = "update"
-    """`update`, `natural`, `mislabelled`, `outlier`, `crafted`, or a [plug-in](plugins.md) as `module:name`. By
-    default `outlier` under `dp-sgd` and with loss attacks."""
+    """`update`, `natural`, `mislabelled`, `outlier`, `crafted`, `text`, or a [plug-in](plugins.md) as
+    `module:name`. By default `outlier` under `dp-sgd` and with loss attacks, and `text` with a `text`."""
+    text: str | None = None
+    """A [secret sentence](language-models.md#a-secret-sentence), for a language model. By default `semi`, `loss-diff`,
+    `loss-ratio` and `aimed` then run in up to five rounds from the first to the last."""
     client: Annotated[int | str | None, PlainValidator(_client)] = None
     """Audit one of the data's [own clients](clients.md): a position from 0, or a name in quotes. `"all"` predicts what
     each leaks, and audits the most exposed."""
@@ -70,7 +73,8 @@ class Audit(Table):
     """The observer sees every n-th global model, and the last."""
     attacks: list[str] = Field(default=["semi"], min_length=1)
     """[Built-in attacks](#attacks), or [plug-ins](plugins.md) as `module:name`. All but `aimed` score the same
-    trials. By default `semi` alone in any game but `replay`, or with a canary other than `update`."""
+    trials. By default `semi` alone in any game but `replay`, or with a canary other than `update`; and
+    `aimed` alone for a [large model](language-models.md#large-models)."""
     pairs: Annotated[Whole, Field(ge=10, le=MAX_PAIRS)] | None = None
     """The `aimed` attack's pairs of replays, for each insertion round. By default 4,000, and fewer where a replay
     is dear or there are many rounds."""
@@ -80,7 +84,7 @@ class Audit(Table):
     trials: Trials = 100_000
     """Counted trials for each side and insertion round. By default 100,000; 10,000 beside `aimed` under
     `add-remove`; 2,000 where each trial trains; and for your own Flower code beside `aimed` 200, or 64 where a
-    replay is dear."""
+    replay is dear. A language model or a large one gets fewer, down to 50."""
     calibration_trials: Annotated[Whole, Field(ge=0, le=MAX_TRIALS)] = 0
     """Further trials a side, on which thresholds and scores are fitted. By default none where nothing is
     fitted, else a quarter of `trials`, from 100 to 10,000."""
@@ -88,7 +92,7 @@ class Audit(Table):
     """Canaries of the `one-run` game."""
     reference_size: Annotated[Whole, Field(ge=10, le=20_000)] = 300
     """Mock clients from which the observer estimates the honest updates. Under `dp-sgd` these are records,
-    by default 2,000."""
+    by default 2,000. A language model or a large one gets fewer."""
     estimator: Estimator = "rank"
     """How scores become `epsilon_lower`."""
     confidence: Annotated[float, Field(ge=0.5, le=0.999999)] = 0.95

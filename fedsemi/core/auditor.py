@@ -126,6 +126,10 @@ class Auditor:
         """The features and labels of the reference share."""
         raise self._lacks("reference data")
 
+    def tokenised(self, text: str) -> tuple[Tensor, Tensor]:
+        """The features and label of one row that holds this text."""
+        raise self._lacks("a language model")
+
     def clipped_update(self, canary: Contribution, round_: int) -> Callable[[Tensor], Tensor]:
         """From the models before this round to what the canary adds to the sum, at each or once for all."""
         raise self._lacks("the canary's update")

@@ -38,6 +38,9 @@ class TrainingSummary(Record):
     accuracy: float | None = None
     """On the test rows, after the last round."""
     loss: float | None = None
+    perplexity: float | None = None
+    """Of a language model on the test rows, after the last round."""
+    initial_perplexity: float | None = None
     accuracy_with_canaries: float | None = None
     """Of the `one-run` game's own run."""
 

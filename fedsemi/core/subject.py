@@ -56,6 +56,8 @@ class Quality:
     loss: float
     accuracy: float | None
     """None for a continuous label."""
+    perplexity: float | None = None
+    """Of a language model."""
 
     def has_diverged_from(self, first: "Quality", factor: float = DIVERGED_FACTOR) -> bool:
         return self.loss > factor * max(first.loss, _LEAST_FIRST_LOSS)
@@ -164,6 +166,10 @@ class TrainingRun:
     def trial_seconds(self, rounds: int) -> float:
         """What a trial of so many rounds costs, estimated from the scenario alone."""
         raise NotImplementedError
+
+    def loss_seconds(self) -> float:
+        """The same for the canary's loss on one model, where that is dear."""
+        return 0.0
 
     def replay(self, insertion: Insertion, canary: Contribution, released: Sequence[int]) -> Replay:
         """For independent trials."""

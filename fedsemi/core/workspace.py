@@ -27,6 +27,7 @@ SECONDS_PER_VALUE, SECONDS_PER_CALL = 6e-9, 2e-6
 _BATCH_VALUES = {"cpu": 2**20, "cuda": 2**26}
 # All that a batch keeps: 128 MiB on a CPU, and 1 GiB on a GPU.
 _KEPT_VALUES = {"cpu": 2**25, "cuda": 2**28}
+_CACHED_VALUES = 2**18
 # For the smallest models, where the cohorts' indices outweigh the values.
 _LARGEST_BATCH = 2**20
 
@@ -86,6 +87,12 @@ class Workspace(Protocol):
 def batch_size_for(values: int, device_type: str, tensors: int = 1) -> int:
     """For trials that each keep `tensors` tensors of this many values."""
     return _power_of_two(min(_BATCH_VALUES[device_type], _KEPT_VALUES[device_type] / tensors) / values, _LARGEST_BATCH)
+
+
+def cached_columns(vectors: Tensor) -> list[slice]:
+    """Ranges of columns whose temporaries stay in a CPU's cache, and take no new pages."""
+    width = max(_CACHED_VALUES // len(vectors), 1) if vectors.is_cpu else _BATCH_VALUES["cuda"]
+    return [slice(first, first + width) for first in range(0, vectors.shape[1], width)]
 
 
 def block_size_for(seconds_per_trial: float) -> int:

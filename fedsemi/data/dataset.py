@@ -1,5 +1,6 @@
 """A data set as its source gives it, before it is divided."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,3 +45,5 @@ class Dataset:
     notes: tuple[Note, ...] = ()
     """How the source was read, where a user might expect otherwise."""
     owner_names: tuple[str, ...] = ()
+    texts: Sequence[str] = ()
+    """For a language model, whose tokeniser makes the features and labels of them."""

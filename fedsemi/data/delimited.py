@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedsemi.core.errors import InputError
-from fedsemi.data.header import HEADER_WITHIN, Reading, Wanted, find_header
+from fedsemi.data.header import HEADER_WITHIN, LANGUAGE_KEY, Reading, Wanted, find_header
 from fedsemi.data.limits import check_columns, check_memory
 from fedsemi.data.table import PADDING, Table, tidied
 from fedsemi.data.text import read_text
@@ -62,7 +63,9 @@ def read_delimited(path: Path, wanted: Wanted, header: bool) -> Table:
     numbers = np.arange(len(cells) + len(ragged)) + skipped + 1
     numbers = np.delete(numbers, [row.number - skipped - 1 for row in ragged])
     table = Table(str(path), names if header else numbered, cells.columns, numbers, separator)
-    if skipped + len(cells) + len(ragged) < lines:
+    # Prose has line breaks and commas of its own.
+    prose = any(key == LANGUAGE_KEY for _, key in wanted)
+    if skipped + len(cells) + len(ragged) < lines and not (prose and _quotes_pair_up(content, separator)):
         _refuse_swallowed_rows(table)
     return tidied(table)
 
@@ -76,6 +79,13 @@ def _readings(text: str) -> list[Reading]:
         for separator in [mark for mark in _SEPARATORS if mark in line] or ","
         for fields in csv.reader([line], delimiter=separator, skipinitialspace=True)
     ]
+
+
+def _quotes_pair_up(content: bytes, separator: str) -> bool:
+    """Whether every field that opens with a quote ends with one."""
+    mark = re.escape(separator).encode()
+    field = rb'(?:"(?:[^"]++|"")*+"|(?!")[^\n' + mark + rb"]*+)"
+    return re.fullmatch(rb"(?:" + field + rb"[\n" + mark + rb"])*+", content) is not None
 
 
 def _refuse_swallowed_rows(table: Table) -> None:

@@ -18,6 +18,8 @@ _NAMES_SHOWN = 12
 def encode(dataset: Dataset, reference: Rows, data: Data) -> tuple[Features, Labels, list[Note]]:
     """The features and labels as the model gets them, and notes on what was done."""
     notes: list[Note] = []
+    if dataset.texts:
+        return np.empty((len(dataset.texts), 0), np.int64), dataset.labels, notes
     if isinstance(dataset.features, list):
         features: Features = _encode_columns(dataset.features, reference, data, notes)
         standardise = data.scale != "none"

@@ -7,6 +7,7 @@ from fedsemi.core.errors import InputError
 from fedsemi.data.table import NUMERAL, fold, no_column
 
 HEADER_WITHIN = 50
+LANGUAGE_KEY = "data.language_column"
 
 Wanted = Sequence[tuple[str, str]]
 """The columns that must exist, each with the key that names it."""

@@ -30,6 +30,8 @@ class Data(Table):
     """The column to predict. By default `label`, or the first of a table without a header."""
     client_column: str | None = None
     """The column that says which client holds each row."""
+    language_column: str | None = None
+    """The text that a [language model](language-models.md) trains on. No label or other feature is read."""
     drop_columns: list[str] = Field(default=[])
     """Columns to leave out."""
     text_columns: list[str] = Field(default=[])

@@ -1,6 +1,7 @@
 """Dividing a data set among the clients, the auditor and the test set."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +45,8 @@ class Split:
     """How the source was read, in sentences for its owner."""
     client_names: tuple[str, ...] = ()
     """By position, where the data names its clients."""
+    texts: Sequence[str] = ()
+    """Of `data.language_column`, until they are tokenised."""
 
     def mock_clients(self, pool: Rows, count: int, rng: np.random.Generator) -> Partition:
         # A client too small to have given the auditor a row is still matched in its classes.
@@ -90,6 +93,7 @@ def split_dataset(dataset: Dataset, data: Data, seed: int) -> Split:
         natural,
         (*dataset.notes, *notes),
         dataset.owner_names if natural else (),
+        dataset.texts,
     )
 
 

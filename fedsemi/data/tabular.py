@@ -14,6 +14,7 @@ from fedsemi.core.errors import InputError
 from fedsemi.core.notes import Note
 from fedsemi.data.dataset import Columns, Dataset, Labels, NumberColumn, Rows, TextColumn
 from fedsemi.data.formats import read_table
+from fedsemi.data.header import LANGUAGE_KEY
 from fedsemi.data.labels import STRAY_FRACTION, numeric_labels, stray_fractions, text_labels
 from fedsemi.data.limits import check_file
 from fedsemi.data.numbers import MISSING, holds_numbers, read_numbers
@@ -32,13 +33,15 @@ def read_tabular(path: Path, data: Data) -> Dataset:
     with path.open("rb") as file:
         header = data.header and not _PURCHASE_ROW.fullmatch(file.readline(2000))
     label = data.label_column or ("label" if header else "1")
-    wanted = [(label, "data.label_column")]
+    wanted = [(data.language_column, LANGUAGE_KEY) if data.language_column else (label, "data.label_column")]
     if data.client_column:
         wanted.append((data.client_column, "data.client_column"))
     return tabular_dataset(read_table(path, wanted, header), data, label)
 
 
 def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
+    if data.language_column:
+        return _language_dataset(table, data, table.find(data.language_column, LANGUAGE_KEY))
     label = table.find(label_name, "data.label_column")
     client = table.find(data.client_column, "data.client_column") if data.client_column else None
     dropped = {table.find(name, "data.drop_columns") for name in data.drop_columns}
@@ -69,12 +72,7 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
     labels, classes = _labels(table, label, data, numbers.get(label), titles[label], notes)
     if classes and label not in numbers and label not in textual:
         _refuse_misspelt(table, label, labels, classes)
-    owners: Rows | None = None
-    names: list[str] = []
-    if client is not None:
-        owners, names = _names(table, client, "names no client", titles[client], notes)
-        if client not in textual:
-            _refuse_misspelt(table, client, owners, names)
+    owners, names = _owners(table, client, textual, titles, notes)
     columns: Columns = []
     for index in features:
         if index in numbers:
@@ -83,7 +81,31 @@ def tabular_dataset(table: Table, data: Data, label_name: str) -> Dataset:
             codes, texts = table.categories(index)
             notes += _twin_notes(titles[index], texts)
             columns.append(TextColumn(titles[index], codes))
-    return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes), owner_names=tuple(names))
+    return Dataset(columns, labels, classes, owners=owners, notes=tuple(notes), owner_names=names)
+
+
+def _language_dataset(table: Table, data: Data, column: int) -> Dataset:
+    client = table.find(data.client_column, "data.client_column") if data.client_column else None
+    if client == column:
+        raise InputError(f"data.client_column: {table.names[column]!r} is the text. Name another column.")
+    if client is not None and data.header:
+        _refuse_second_header(table, column, client)
+    cells, textual = table.text(column), {table.find(name, "data.text_columns") for name in data.text_columns}
+    table.refuse(column, pc.equal(cells, "").to_numpy(), "is no text. Fill it in, or delete the row.")
+    notes: list[Note] = []
+    owners, names = _owners(table, client, textual, _titles(table, column), notes)
+    return Dataset([], np.zeros(len(table), np.float32), None, None, owners, tuple(notes), names, cells.to_pylist())
+
+
+def _owners(
+    table: Table, client: int | None, textual: set[int], titles: list[Note], notes: list[Note]
+) -> tuple[Rows | None, tuple[str, ...]]:
+    if client is None:
+        return None, ()
+    owners, names = _names(table, client, "names no client", titles[client], notes)
+    if client not in textual:
+        _refuse_misspelt(table, client, owners, names)
+    return owners, tuple(names)
 
 
 def _titles(table: Table, label: int) -> list[Note]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsemi.core.errors import InputError
@@ -16,11 +17,13 @@ from fedsemi.data.encoding import scaled
 from fedsemi.data.settings import Data, located
 from fedsemi.data.split import Split
 from fedsemi.models.backbone import extract, frozen_layers
+from fedsemi.models.language import PADDING, LanguageModel, own_row_loss
 from fedsemi.models.model import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.models.own_layers import settle_state, training_effects
 from fedsemi.models.own_loss import own_loss
 from fedsemi.models.own_model import call_factory, default_loss, takes_tokens, tried
 from fedsemi.models.per_example import hooks_agree
+from fedsemi.models.pretrained import Tokeniser, load_pretrained, vmap_agrees
 from fedsemi.models.settings import ModelSettings
 from fedsemi.models.weights import load_weights
 
@@ -51,6 +54,21 @@ class Assembly:
     frozen: nn.Module | None = None
     """The layers before `model`."""
     frozen_fingerprint: str = ""
+    tokeniser: Tokeniser | None = None
+
+    def tokenised(self, text: str) -> tuple[Tensor, Tensor]:
+        """The features and label of one row."""
+        if self.tokeniser is None:
+            raise InputError('A canary of text needs a language model. Set model.kind = "hf:NAME".')
+        tokens, cut = self.tokeniser([text])
+        if cut:
+            raise InputError(
+                f"canary.text: it has more than the {self.tokeniser.width - 1:,} tokens that the model trains on. "
+                "Shorten it, or raise model.max_tokens."
+            )
+        if not (labels := _predicted(tokens)).all():
+            raise InputError("canary.text: it has no token for the model to predict. Write a longer one.")
+        return torch.from_numpy(tokens), torch.from_numpy(labels)
 
     @property
     def frozen_parameters(self) -> int:
@@ -60,6 +78,9 @@ class Assembly:
 
 def assemble(recipe: Recipe, split: Split) -> Assembly:
     settings, base = recipe.model, recipe.base
+    if settings.pretrained is not None:
+        with seeded_globals(recipe.seed, "model"), torch.device("cpu"):
+            return _assemble_language(recipe, split)
     if not settings.code and settings.weights is None:
         split = _for_built_in(recipe, split)
         return Assembly(_built_in(recipe, split, split.features.shape[1:]), split)
@@ -69,6 +90,36 @@ def assemble(recipe: Recipe, split: Split) -> Assembly:
             load_object(spec, base, key)
     with seeded_globals(recipe.seed, "model"), torch.device("cpu"):
         return _assemble_own(recipe, split)
+
+
+def _assemble_language(recipe: Recipe, split: Split) -> Assembly:
+    settings = recipe.model
+    if not split.texts:
+        raise InputError(f"data.language_column: {recipe.data.source} is no table. Give a table or a data frame.")
+    module, tokeniser = load_pretrained(settings, recipe.base)
+    if settings.weights is not None:
+        load_weights(module, located(settings.weights, recipe.base), trained_only=True)
+    tokens, cut = tokeniser(split.texts)
+    labels = _predicted(tokens)
+    if not (labels[split.reference].any() and labels[split.test].any()):
+        raise InputError(
+            f"model.kind: the tokeniser of {settings.pretrained} finds no tokens to predict in data.language_column. "
+            "Save the model with its tokeniser, and name a column of sentences."
+        )
+    model = LanguageModel(
+        module,
+        own_row_loss,
+        row_tokens=float(labels[split.reference].mean()),
+        vmaps=bool(settings.lora_rank) and vmap_agrees(module),
+    )
+    notes = [f"{cut:,} texts are cut to their first {tokeniser.width - 1:,} tokens (model.max_tokens)."] * bool(cut)
+    return Assembly(
+        model, _noted(replace(split, features=tokens, labels=labels, texts=()), *notes), tokeniser=tokeniser
+    )
+
+
+def _predicted(tokens: NDArray[np.int64]) -> NDArray[np.float32]:
+    return (tokens[:, 1:] != PADDING).sum(1, dtype=np.float32)
 
 
 def _assemble_own(recipe: Recipe, split: Split) -> Assembly:

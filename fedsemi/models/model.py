@@ -75,9 +75,15 @@ class Model:
 
     def instance(self, flat: Tensor) -> nn.Module:
         """A module of the caller's own with these parameters. Frozen ones are shared, not copied."""
-        values = self.named(flat)
+        return self._with_values({name: part.clone() for name, part in self.named(flat).items()})
+
+    def sharing(self, flat: Tensor) -> nn.Module:
+        """Like `instance`, but its trained parameters are views of `flat`."""
+        return self._with_values(self.named(flat))
+
+    def _with_values(self, values: dict[str, Tensor]) -> nn.Module:
         copies = {
-            id(tensor): nn.Parameter(values[name].clone()) if name in values else tensor
+            id(tensor): nn.Parameter(values[name]) if name in values else tensor
             for name, tensor in self.module.named_parameters()
         }
         return copy.deepcopy(self.module, copies)

@@ -54,6 +54,7 @@ class Entry:
             "noise_multiplier": result.training.noise_multiplier,
             "accuracy": result.training.accuracy,
             "loss": result.training.loss,
+            "perplexity": result.training.perplexity,
             "best_round": best.round,
             "best_attack": best.attack,
             "best_observer": best.observer,
@@ -96,7 +97,7 @@ class Configuration:
 
     @property
     def utility(self) -> str | None:
-        return next((figure for figure in ("accuracy", "loss") if self.spread(figure)), None)
+        return next((figure for figure in ("accuracy", "perplexity", "loss") if self.spread(figure)), None)
 
     @property
     def refuted(self) -> int:

@@ -29,12 +29,13 @@ _SUMMARY_COLUMNS = (
     *("refutes", "epsilon_aimed", "epsilon_canary", "training_epsilon_lower", "training_composed_steps"),
     *("claim_observer", "best_observer", "best_composed_steps"),
     *_ROC_COLUMNS,
+    "perplexity",
 )
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def rounds_csv(result: Result) -> str:
-    columns = list(dict.fromkeys([*_ROW_COLUMNS, *_RATES, *_LATER_ROW_COLUMNS, *_ROC_COLUMNS]))
+    columns = list(dict.fromkeys([*_ROW_COLUMNS, *_RATES, *_LATER_ROW_COLUMNS, *_ROC_COLUMNS, "perplexity"]))
     return _csv(columns, (list(map(_figures(row).get, columns)) for row in result.rows))
 
 

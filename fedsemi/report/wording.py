@@ -41,6 +41,7 @@ _CANARIES = {
     "mislabelled": "a real {unit}, drawn from rows that the training does not use and given wrong labels",
     "outlier": "the real {unit} that stands out most among the candidates",
     "crafted": "a {unit} whose input was optimised so that its clipped update stands out most",
+    "text": "a {unit} that holds the secret sentence and nothing else",
 }
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 

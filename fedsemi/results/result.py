@@ -48,6 +48,8 @@ class Row(Record):
     tpr_intervals: dict[str, tuple[float, float] | None] | None = None
     accuracy: float | None = None
     """Of the training run's model after this round."""
+    perplexity: float | None = None
+    """The same for a language model."""
     epsilon_predicted: float | None = None
     """The Gaussian reading that the canary's Mahalanobis distance predicts for `semi`."""
     tau_hit_rate: float | None = None
@@ -137,12 +139,14 @@ class Result(Outcome):
 
     @property
     def scenario_to_pass_on(self) -> Scenario:
-        """With a position in place of a client's name, unless the data may be shown."""
+        """With a position in place of a client's name and without a secret sentence, unless the data may be shown."""
         scenario = self.scenario
-        if self.show_data or not scenario.canary.names_client:
+        if self.show_data:
             return scenario
-        canary = scenario.canary.model_copy(update={"client": self.clients[0].position if self.clients else None})
-        return scenario.model_copy(update={"canary": canary})
+        withheld: dict[str, Any] = {"text": None}
+        if scenario.canary.names_client:
+            withheld["client"] = self.clients[0].position if self.clients else None
+        return scenario.model_copy(update={"canary": scenario.canary.model_copy(update=withheld)})
 
     def worded(self, show_data: bool) -> Self:
         """With or without the data's own values in its notes and findings."""

@@ -50,9 +50,9 @@ class Analyst:
         """A system with no noise."""
         return verdict_of(self.p_value(replace(evidence, statistics=evidence.statistics.noiseless()))) == "refuted"
 
-    def read(self, evidence: Evidence, accuracy: float | None) -> Reading:
+    def read(self, evidence: Evidence, quality: Quality | None) -> Reading:
         statistics, delta, level = evidence.statistics, self.claim.delta, self.level(evidence)
-        figures: dict[str, Any] = {"accuracy": accuracy} | evidence.figures
+        figures: dict[str, Any] = {"accuracy": quality.accuracy, "perplexity": quality.perplexity} if quality else {}
         row = Row(
             round=evidence.round,
             attack=evidence.attack,
@@ -61,7 +61,7 @@ class Analyst:
             epsilon_lower=statistics.epsilon(delta, level),
             epsilon_gaussian=statistics.gaussian_epsilon(delta, level),
             epsilon_ceiling=statistics.ceiling(delta, level),
-            **figures,
+            **(figures | evidence.figures),
         )
         if self.rows == 1 or not self.is_row(evidence):
             return Reading(row, row.epsilon_lower, row.epsilon_gaussian, self.p_value(evidence))

@@ -16,7 +16,7 @@ from fedsemi.core.errors import InputError
 from fedsemi.core.method import Evidence
 from fedsemi.core.notes import Note
 from fedsemi.core.records import Finding
-from fedsemi.core.subject import TrainingRun
+from fedsemi.core.subject import Quality, TrainingRun
 from fedsemi.core.workspace import Arrays
 from fedsemi.report.write import has_report, withdraw_report, write_run_report
 from fedsemi.results.folders import UNCHANGED
@@ -99,6 +99,7 @@ class _Audit:
         self.training: dict[str, Any] = {}
         self.fields: dict[str, Any] = {}
         self.looks, self.cut_short = 1, False
+        self.last_quality: Quality | None = None
         self.saved: set[Path] = set()
 
     def run(self, began: float) -> Result:
@@ -107,8 +108,10 @@ class _Audit:
             workers.warm_up()
         run, trials_before = self.subject.train(self.workspace), workers.trials_s
         first, last = run.quality(0), run.quality(scenario.training.rounds)
+        self.last_quality = last
         if last:
-            self.training = {"accuracy": last.accuracy, "loss": last.loss}
+            self.training = {"accuracy": last.accuracy, "loss": last.loss, "perplexity": last.perplexity}
+            self.training["initial_perplexity"] = first and first.perplexity
         # The last rows are the quickest to refute, and an audit that may stop early then has few trials to run.
         for place, method in reversed(list(enumerate(self.methods))):
             for found in method.evidence(run, self.workspace, self._may_stop):
@@ -189,14 +192,14 @@ class _Audit:
     def _take(self, found: list[Evidence], run: TrainingRun, readings: list[Reading]) -> None:
         """The evidence on one insertion."""
         round_ = found[0].round
-        quality = run.quality(round_) if round_ else None
+        quality = run.quality(round_) if round_ else self.last_quality
         path, stored = scores_path(self.workspace.folder, round_), {}
         if path in self.saved:
             with np.load(path) as earlier:
                 stored = dict(earlier)
         self.evidence += found
         for evidence in found:
-            reading = self.analyst.read(evidence, quality.accuracy if quality else self.training.get("accuracy"))
+            reading = self.analyst.read(evidence, quality)
             (readings if self.analyst.is_row(evidence) else self.whole_run).append(reading)
             if evidence.bounds_run:
                 self.training["epsilon_lower"] = reading.row.epsilon_lower

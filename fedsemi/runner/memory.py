@@ -6,10 +6,10 @@ import psutil
 import torch
 
 from fedsemi.core.errors import InputError
+from fedsemi.runner.sizing import costs_of
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
-from fedsemi.simulator.auditor import reference_size
-from fedsemi.simulator.honest import STORED_VALUES
+from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.units import UNITS
 
 _LIBRARIES = 600 * 2**20
@@ -17,9 +17,10 @@ _LIBRARIES = 600 * 2**20
 _ON_A_CARD = 2 * 2**30
 
 
-def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
+def checked_memory(scenario: Scenario, inputs: Inputs) -> int:
     """An estimate of one process's peak, in bytes. An audit that cannot fit this machine or its GPU is refused."""
     audit, training = scenario.audit, scenario.training
+    data_bytes, parameters, STORED_VALUES = inputs.fixed_bytes, inputs.model.size, 2**27
     vector, cohort = 4 * parameters, training.clients_per_round
     game, every_round = game_of(scenario), scenario.weighs_every_round
     whole_run = every_round or not game.replays or scenario.mechanism.correlated
@@ -28,7 +29,7 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
         if whole_run
         else min(audit.release_every + (audit.horizon if audit.horizon != "auto" else 1), training.rounds)
     )
-    references = reference_size(audit.reference_size, parameters)
+    references = costs_of(scenario, inputs).references(audit.reference_size)
     stored = min(
         max(scenario.data.clients, UNITS[scenario.mechanism.unit].stored_updates) * played, STORED_VALUES // parameters
     )
@@ -43,8 +44,7 @@ def checked_memory(scenario: Scenario, data_bytes: int, parameters: int) -> int:
     needs = {
         "the data": data_bytes,
         "audit.reference_size": vector * references * (1 + noiseless + kept) + 12 * references**2,
-        "training.clients_per_round": vector * (max(stored, 2 * cohort * played) if game.replays else 0)
-        + vector * 3 * cohort,
+        "training.clients_per_round": vector * (stored if game.replays else 0) + vector * 3,
         "training.rounds": vector * 6 * played,
         "audit.canaries": vector * 4 * canaries if game.budget == "canaries" else 0,
         "audit.trials": 48 * audit.trials * len(audit.attacks),

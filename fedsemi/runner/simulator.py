@@ -8,6 +8,7 @@ from fedsemi.results.folders import short_hash
 from fedsemi.runner.folder import identity_of
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.memory import checked_memory
+from fedsemi.runner.sizing import costs_of, size_notes, sized
 from fedsemi.scenario import checks
 from fedsemi.scenario.defaults import resolve
 from fedsemi.scenario.games import game_of
@@ -34,6 +35,8 @@ def with_inputs(scenario: Scenario, origin: str, cache: InputCache) -> tuple[Sce
                 f"{inputs.model.size}. Take it out."
             )
         scenario = scenario.model_copy(update={"audit": scenario.audit.with_defaults(attacks=["semi"])})
+    if not scenario.flower.in_use:
+        scenario = sized(scenario, inputs)
     return resolved_for(scenario, origin, len(inputs.raw_split.clients) if inputs.raw_split.natural else None), inputs
 
 
@@ -47,7 +50,9 @@ def resolved_for(scenario: Scenario, origin: str, clients: int | None) -> Scenar
 def simulator_of(scenario: Scenario, inputs: Inputs) -> Simulator:
     """Of a resolved scenario."""
     privacy = scenario.privacy
-    memory = checked_memory(scenario, inputs.fixed_bytes, inputs.model.size)
+    memory = checked_memory(scenario, inputs)
+    if scenario.canary.text is not None:
+        inputs.assembly.tokenised(scenario.canary.text)
     check_ranges(scenario.settings())
     noiseless = _noiseless(scenario, scenario.mechanism, inputs)
     with users_code_in(noiseless):
@@ -100,6 +105,17 @@ def _simulator(scenario: Scenario, inputs: Inputs, mechanism: Mechanism, facts: 
     )
     identity = identity_of(scenario, inputs.fingerprints)
     key = short_hash({name: value for name, value in identity.items() if not name.startswith(("audit.", "canary."))})
+    costs = costs_of(scenario, inputs)
+    notes = list(size_notes(scenario, costs))
     return Simulator(
-        inputs, mechanism, scenario.server, scenario.model.pretrain_epochs, scenario.seed, plan, key, facts
+        inputs,
+        mechanism,
+        scenario.server,
+        scenario.model.pretrain_epochs,
+        scenario.seed,
+        plan,
+        key,
+        facts,
+        costs,
+        notes,
     )

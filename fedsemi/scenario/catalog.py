@@ -69,6 +69,7 @@ CANARIES = {
     "mislabelled": "natural:Mislabelled",
     "outlier": "outlier:Outlier",
     "crafted": "crafted:Crafted",
+    "text": "text:Text",
 }
 
 BUILT_IN: dict[str, dict[str, Any]] = {"privacy": MECHANISMS, "audit": ATTACKS, "canary": CANARIES}

@@ -32,6 +32,7 @@ def problems(scenario: Scenario) -> Iterator[Problem]:
         yield from list(option_problems(scenario)) or _mechanism(scenario)
         yield from _attacks(scenario)
         yield from _own_client(scenario)
+        yield from _language_canary(scenario)
         if scenario.compute.device == "cpu" and scenario.compute.gpus_per_worker:
             yield Problem("compute.gpus_per_worker", 'compute.device is "cpu". Remove one of the two.')
     yield from game.problems(scenario)
@@ -143,6 +144,22 @@ def _own_client(scenario: Scenario) -> Iterator[Problem]:
         '"aimed" brings a canary of its own. Add "semi" to audit.attacks.': scenario.audit.attacks == ["aimed"],
     }
     yield from (Problem("canary.client", message) for message, found in conflicts.items() if found)
+
+
+def _language_canary(scenario: Scenario) -> Iterator[Problem]:
+    canary, language = scenario.canary, scenario.model.pretrained is not None
+    if language and canary.kind in ("mislabelled", "crafted"):
+        yield Problem("canary.kind", f'"{canary.kind}" is not for a language model. Give canary.text in its place.')
+    if canary.text is None:
+        if canary.kind == "text":
+            yield Problem("canary.text", 'canary.kind = "text" needs a sentence. Give one.')
+        return
+    conflicts = {
+        "is blank. Write a sentence.": not canary.text.strip(),
+        'needs a language model. Set model.kind = "hf:NAME" and data.language_column.': not language,
+        "is the canary, so it cannot stand beside canary.kind or canary.client. Keep one.": canary.kind != "text",
+    }
+    yield from (Problem("canary.text", message) for message, found in conflicts.items() if found)
 
 
 def _units_in_a_step(scenario: Scenario) -> int:

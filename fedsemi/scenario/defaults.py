@@ -39,6 +39,7 @@ def resolve(scenario: Scenario, clients: int | None = None) -> Scenario:
     )
     needs_data = any(view.observes == "losses" for view in scenario.views.values())
     kind = "outlier" if scenario.record_level or needs_data else "update"
+    kind = kind if scenario.canary.text is None else "text"
     tables = {
         "data": data,
         "training": training,

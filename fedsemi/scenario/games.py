@@ -16,6 +16,9 @@ _TRIALS_BESIDE_PAIRS = 10_000
 _APP_TRIALS = 200
 # Past the first rounds, whose updates are unlike the rest.
 _USUAL_ROUND = 10
+# Each round of a language model takes its own reference and trials, and so many show a trend.
+_TEXT_ROUNDS = 5
+_TEXT_ATTACKS = ["semi", "loss-diff", "loss-ratio"]
 
 
 class Game:
@@ -36,8 +39,12 @@ class Game:
     def defaults(self, scenario: Scenario) -> dict[str, Any]:
         """Of `[audit]`."""
         trains = self.from_start or scenario.record_level or scenario.flower.in_use
-        rounds = "all" if scenario.sampled else [min(_USUAL_ROUND, scenario.training.rounds)]
-        return {"rounds": rounds, "trials": _TRAINED_TRIALS if trains else _TRIALS}
+        last = scenario.training.rounds
+        defaults = {"rounds": [min(_USUAL_ROUND, last)], "trials": _TRAINED_TRIALS if trains else _TRIALS}
+        if scenario.canary.text is not None:
+            spread = {1 + round(place * (last - 1) / (_TEXT_ROUNDS - 1)) for place in range(_TEXT_ROUNDS)}
+            defaults |= {"rounds": sorted(spread), "attacks": _TEXT_ATTACKS}
+        return defaults | ({"rounds": "all"} if scenario.sampled else {})
 
     def needs_calibration(self, scenario: Scenario) -> bool:
         fitted = scenario.flower.in_use or scenario.hides_server_state
@@ -72,7 +79,9 @@ class Replay(Game):
     def defaults(self, scenario: Scenario) -> dict[str, Any]:
         defaults, audit, canary = super().defaults(scenario), scenario.audit, scenario.canary
         worst_case = (canary.kind == "update" or not canary.states("kind")) and canary.client is None
-        attacks = audit.attacks if audit.states("attacks") or not worst_case else ["semi", "aimed"]
+        attacks = audit.attacks
+        if not audit.states("attacks") and (worst_case or canary.text is not None):
+            attacks = [*defaults.get("attacks", attacks), "aimed"]
         # Under `replace`, pairs reach half the sensitivity, and independent trials are the tighter.
         if "aimed" in attacks and not scenario.replaces:
             defaults["trials"] = min(

@@ -30,9 +30,10 @@ def uses_files(data: Data, model: ModelSettings) -> bool:
 
 def input_problems(data: Data, model: ModelSettings, base: Path) -> Iterator[Problem]:
     yield from _source_problems(data, base)
+    yield from _language_problems(data, model, base)
     for key, spec in model.code.items():
         if key == "model.kind" and ":" not in spec:
-            choices = f"Use one of {', '.join(NAMED_MODELS)}, or module:function."
+            choices = f"Use one of {', '.join(NAMED_MODELS)}, hf:NAME, or module:function."
             yield Problem(key, f"no model {spec!r}.{did_you_mean(spec, NAMED_MODELS)} {choices}")
         elif problem := spec_problem(spec, base):
             yield Problem(key, problem)
@@ -40,10 +41,29 @@ def input_problems(data: Data, model: ModelSettings, base: Path) -> Iterator[Pro
         yield Problem("model.weights", f"no file {str(base / model.weights)!r}. {_RELATIVE}")
 
 
+def _language_problems(data: Data, model: ModelSettings, base: Path) -> Iterator[Problem]:
+    if (name := model.pretrained) is None:
+        if data.language_column:
+            message = 'needs a language model. Set model.kind = "hf:NAME", by its Hugging Face name or folder.'
+            yield Problem("data.language_column", message, ("model.kind",))
+        return
+    if not name.strip():
+        yield Problem("model.kind", 'name a model after "hf:", as in "hf:distilbert/distilgpt2".')
+    elif (name.startswith((".", "/", "~")) or name.count("/") > 1) and not _exists(name, base):
+        yield Problem("model.kind", f"no folder {str(base / name)!r}. {_RELATIVE}")
+    if not data.language_column:
+        yield Problem("data.language_column", "a language model trains on a table's column of text. Name it.")
+    if data.partition == "dirichlet":
+        message = '"dirichlet" skews labels, and text has none. Name a data.client_column, or use "iid".'
+        yield Problem("data.partition", message)
+    for key in model.code:
+        yield Problem(key, "is not for a language model, which predicts its next token. Remove this key.")
+
+
 def _source_problems(data: Data, base: Path) -> Iterator[Problem]:
     source = data.source
     if source in NAMED_SOURCES:
-        for key in ("label_column", "client_column", "drop_columns", "text_columns"):
+        for key in ("label_column", "client_column", "language_column", "drop_columns", "text_columns"):
             if getattr(data, key):
                 yield Problem(
                     f"data.{key}",

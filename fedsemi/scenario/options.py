@@ -12,6 +12,9 @@ from fedsemi.scenario.catalog import BUILT_IN, PLUGIN_TABLES, plugin
 from fedsemi.scenario.schema import Scenario
 from fedsemi.simulator.settings import MechanismOptions
 
+# Built-in parts' own settings, which are keys of their tables.
+_BUILT_IN_OPTIONS = {*MechanismOptions.model_fields, "text"}
+
 
 def plugins(scenario: Scenario, *tables: str) -> list[str]:
     """The names, in these tables or in all, that are not built in."""
@@ -27,7 +30,7 @@ def plugins(scenario: Scenario, *tables: str) -> list[str]:
 def options_for(scenario: Scenario, table: str, kind: Any) -> Table:
     """A built-in part ignores `options`, so that one sweep can hold it beside a plug-in."""
     settings, declared = getattr(scenario, table), kind.Options.model_fields
-    keys = {key: value for key, value in settings if key in MechanismOptions.model_fields and value is not None}
+    keys = {key: value for key, value in settings if key in _BUILT_IN_OPTIONS and value is not None}
     given = keys | (settings.options if plugins(scenario, table) else {})
     options: Table = kind.Options.model_validate({key: value for key, value in given.items() if key in declared})
     return options

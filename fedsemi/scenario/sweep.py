@@ -60,6 +60,9 @@ def expand(draft: Draft) -> list[Cell]:
     if any(_names_a_client(cell) and not cell.scenario.report.show_data for cell in cells.values()):
         message = "a cell's values name its folder and stand in the report. Use positions, or set report.show_data."
         raise InputError(describe_problems(draft.origin, [Problem('sweep."canary.client"', message)]))
+    if any(_shows_a_secret(cell) and not cell.scenario.report.show_data for cell in cells.values()):
+        message = "a cell's values name its folder and stand in the report. Run each alone, or set report.show_data."
+        raise InputError(describe_problems(draft.origin, [Problem('sweep."canary.text"', message)]))
     idle = set.intersection(*(idle_keys(resolve(cell.scenario)) for cell in cells.values()))
     if found := [Problem(key, "has no effect in any cell. Take it out of the sweep.") for key in axes if key in idle]:
         raise InputError(describe_problems(draft.origin, found))
@@ -68,6 +71,10 @@ def expand(draft: Draft) -> list[Cell]:
 
 def _names_a_client(cell: Cell) -> bool:
     return cell.scenario.canary.names_client and any(key in ("canary", "canary.client") for key in cell.settings)
+
+
+def _shows_a_secret(cell: Cell) -> bool:
+    return cell.scenario.canary.text is not None and any(key in ("canary", "canary.text") for key in cell.settings)
 
 
 def _axis_problems(axes: Any) -> list[Problem]:

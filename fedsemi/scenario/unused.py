@@ -23,6 +23,8 @@ def idle_keys(scenario: Scenario) -> set[str]:
         ("data.alpha",): scenario.data.partition == "dirichlet",
         ("data.rows", "data.features"): scenario.data.source == "synthetic",
         ("model.hidden",): scenario.model.kind == "mlp",
+        ("model.lora_rank", "model.max_tokens"): scenario.model.pretrained is not None,
+        ("data.label_column", "data.drop_columns", "data.scale"): scenario.model.pretrained is None,
         ("server.momentum",): optimizer != "fedavg",
         ("server.beta2",): optimizer in ("fedadam", "fedyogi"),
         ("server.adaptivity",): optimizer not in ("fedavg", "fedavgm"),

@@ -14,15 +14,14 @@ from fedsemi.core.shards import Shards
 from fedsemi.core.updates import Updates, norms_of
 from fedsemi.core.usercode import is_plugin, users_code_in
 from fedsemi.simulator.auditing_client import unclipped_update
+from fedsemi.simulator.costs import REFERENCE_VALUES
 from fedsemi.simulator.honest import train_many
 from fedsemi.simulator.local import losses
 from fedsemi.simulator.precision import check_step_is_seen
+from fedsemi.simulator.stages import Stage
 from fedsemi.simulator.system import State
 from fedsemi.simulator.units import ClientLevel
 
-# 1 GiB of reference updates, but never fewer vectors than the default, below which the covariance is poor.
-_REFERENCE_VALUES = 2**28
-_LEAST_REFERENCE = 300
 # Differentiating through more local steps costs memory and finds no better canary.
 _MOST_UNROLLED_STEPS = 5
 # Their variance then has the eight degrees of freedom that `BARE` counts on.
@@ -39,11 +38,14 @@ class SimulatorAuditor(Auditor):
         release_every: int,
         threads: int,
         revisits: bool,
+        tokenise: Callable[[str], tuple[Tensor, Tensor]],
+        stage: Stage,
     ) -> None:
         """With `revisits`, references are kept as far as memory allows; without, only the latest is."""
         system = self._system = unit.system
         self._unit, self._state_after, self._mocks, self._threads = unit, state_after, mocks, threads
-        self._kept = max(_REFERENCE_VALUES // (len(mocks) * system.model.size), 1) if revisits else 1
+        self._tokenise, self._stage = tokenise, stage
+        self._kept = max(REFERENCE_VALUES // (len(mocks) * system.model.size), 1) if revisits else 1
         self._references: dict[int, Reference] = {}
         mechanism, server = system.mechanism, system.optimiser.settings
         self.seed, self.dimensions, self.rounds = system.seed, system.model.size, mechanism.training.rounds
@@ -104,12 +106,15 @@ class SimulatorAuditor(Auditor):
         law = self._unit.law(round_, state.mechanism)
         if system.mechanism.private:
             variance = law.noise + self.clip_norm(round_) ** 2 / self.dimensions
-            mean = self.rng("precision").normal(1, self.dimensions).mul_(variance**0.5 / law.gain)
-            check_step_is_seen(system.optimiser, state.optimiser, state.parameters, mean)
+            check_step_is_seen(system.optimiser, state, variance**0.5 / law.gain, self.rng("precision"))
         return law
 
     def reference_rows(self) -> tuple[Tensor, Tensor]:
         return self._mocks.features, self._mocks.labels
+
+    def tokenised(self, text: str) -> tuple[Tensor, Tensor]:
+        features, labels = self._tokenise(text)
+        return features.to(self.device), labels.to(self.device)
 
     def clipped_update(self, canary: Contribution, round_: int) -> Callable[[Tensor], Tensor]:
         unit, memory = self._unit, self._seen_before(round_).mechanism
@@ -121,7 +126,7 @@ class SimulatorAuditor(Auditor):
         return at
 
     def updates(self, models: Tensor, shards: Shards, members: Tensor) -> Tensor:
-        return train_many(self._unit.training, models, shards, members, self._threads)
+        return train_many(self._unit.training, models, shards, members, self._threads, stage=self._stage)
 
     def weights(self, round_: int, updates: Tensor, rows: Tensor) -> Tensor:
         return self._unit.weights(updates, rows, self._seen_before(round_).mechanism)
@@ -152,7 +157,3 @@ class SimulatorAuditor(Auditor):
 
     def _seen_before(self, round_: int) -> State:
         return self._state_after(self.released(round_, round_)[0])
-
-
-def reference_size(wanted: int, parameters: int) -> int:
-    return min(wanted, max(_REFERENCE_VALUES // parameters, _LEAST_REFERENCE))

@@ -9,14 +9,18 @@ from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
 from fedsemi.core.shards import Shards
 from fedsemi.core.training import Schedule
+from fedsemi.models.language import LanguageModel
 from fedsemi.models.model import Model
 from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
+from fedsemi.simulator.language_trainer import LanguageTrainer
 from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.trainer import Trainer
 
 
 def fastest_trainer(model: Model) -> Trainer:
+    if isinstance(model, LanguageModel):
+        return LanguageTrainer(model)
     return StackTrainer(model) if StackTrainer.handles(model) else LoopTrainer(model)
 
 

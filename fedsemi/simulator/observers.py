@@ -1,6 +1,7 @@
 """For each kind of observer: the step that it sees, and how the canary takes part in what it sees."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -34,7 +35,7 @@ _SETUP_STEPS = 3
 class ObservedRun(SimulatorRun):
     """The simulator's training run, with what aimed pairs need of it."""
 
-    @property
+    @cached_property
     def remembers_canary(self) -> bool:  # type: ignore[override]
         system = self.federation.system
         return any(system.keeps_secrets(self.state_after(round_)) for round_ in (0, 1, self.auditor.rounds))
@@ -98,7 +99,9 @@ class ObservedRun(SimulatorRun):
         honest = {at: self.honest(at, insertion, len(played)) for at in played if self.unit.trains_in_replays}
         replay = replace(self._replay(round_, released, honest, returning), insertion=insertion)
         seconds = self._seconds(replay, len(played))
-        step = ModelsStep(replay, self._length(round_), seconds, auditor.sums(released, set(weights), 1.0), weights)
+        # The optimiser's memory follows from the earlier models, but only if all were released.
+        memory = replay.start.optimiser if auditor.release_every == 1 else {}
+        step = ModelsStep(replay, self._length(round_), seconds, weights, memory)
         public = system.mechanism.correlated and not system.mechanism.secret_memory
         return step.centred(auditor.rng("centre")) if public else step
 
@@ -110,7 +113,7 @@ class ObservedRun(SimulatorRun):
         replay, local = self._replay(round_, [round_ - 1, round_], {}, returning), self.federation.system.local
         rows = int(self.federation.system.mechanism.client_rows[self.unit.hosts[0]])
         padding = Shards.single(*(part[:1].clone() for part in self.auditor.reference_rows()))
-        seconds = self.vector_seconds + local.trainer.step_seconds(1, True) * _SETUP_STEPS
+        seconds = self.costs.vector_seconds + local.trainer.step_seconds(0, True) * _SETUP_STEPS
         return OptimiserStep(replay, self._length(round_), seconds, padding, min(local.schedule.batch_size, rows))
 
     def _replay(
@@ -119,7 +122,8 @@ class ObservedRun(SimulatorRun):
         null, (length, rows) = NullUpdates(self.federation.clients.sizes), self._worst_update(round_)
         honest = dict.fromkeys(range(released[0] + 1, released[-1] + 1), null) | honest
         # The absent world must not depend on the canary, so it sends a null update under `replace` too.
-        absent = Contribution(update=torch.zeros_like(self.auditor.model_after(released[0])), rows=rows)
+        zeros = torch.zeros(1, 1, device=self.auditor.device).expand(1, self.auditor.dimensions)
+        absent = Contribution(update=zeros, rows=rows)
         replay = self.replay_with(Insertion((round_,)), absent, released, honest, replaces=False, from_start=False)
         auditing = replay.auditing
 
@@ -143,7 +147,7 @@ class ObservedRun(SimulatorRun):
 
     def _seconds(self, replay: RoundsReplay, rounds: int) -> float:
         earlier = replay.start.round * replay.system.keeps_secrets(replay.start)
-        return (rounds + earlier) * self.vector_seconds + self.unit.trains_in_replays * self.client_seconds
+        return (rounds + earlier) * self.costs.vector_seconds + self.unit.trains_in_replays * self.costs.client_seconds
 
 
 def _rate(hits: int, draws: int) -> Rate | None:

@@ -1,15 +1,17 @@
 """Settings that single precision cannot carry. They are refused, since the audit would measure its own rounding."""
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.linalg import vector_norm
 
 from fedsemi.core.errors import AuditError, InputError
-from fedsemi.core.mechanism import NORM_RANGE, Memory
+from fedsemi.core.mechanism import NORM_RANGE
+from fedsemi.core.rng import Rng
 from fedsemi.core.subject import NOISY_DIVERGED_FACTOR, Quality
 from fedsemi.simulator.optimisers import FedAvg
+from fedsemi.simulator.system import State
 
 _FLOAT32 = (1e-38, 3e38)
 _RANGES = {
@@ -22,6 +24,8 @@ _RANGES = {
 }
 # Rounding of this share of a step adds a quarter to the noise's variance. Beyond it the attack soon sees nothing.
 _MOST_ROUNDED = 0.5
+# So many weights show the rounding as well as all do.
+_SAMPLED_WEIGHTS = 2**20
 # Under this much noise a cohort's updates hardly count in a step, so the noise is what wrecks a model.
 _DROWNING_NOISE = 100
 
@@ -36,8 +40,11 @@ def check_ranges(settings: dict[str, Any]) -> None:
             )
 
 
-def check_step_is_seen(optimiser: FedAvg, memory: Memory, parameters: Tensor, mean: Tensor) -> None:
-    """`mean` is what the noise and one client add to the server's mean update. It has to show in the model."""
+def check_step_is_seen(optimiser: FedAvg, state: State, deviation: float, rng: Rng) -> None:
+    """The noise and one client add so much to each value of the server's mean update. It has to show in the model."""
+    sample = slice(None, None, math.ceil(state.parameters.shape[1] / _SAMPLED_WEIGHTS))
+    parameters, memory = state.parameters[:, sample], {name: part[:, sample] for name, part in state.optimiser.items()}
+    mean = rng.normal(*parameters.shape).mul_(deviation)
     moved, unmoved = (optimiser.direction(part, memory)[0] for part in (mean.clone(), torch.zeros_like(mean)))
     step = (moved - unmoved) * optimiser.settings.learning_rate
     size, rounded = (vector_norm(part.double()) for part in (step, (parameters + step) - parameters - step))

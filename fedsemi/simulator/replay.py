@@ -1,7 +1,8 @@
 """The simulator's rounds, run many times at once from a saved state, with or without the canary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from torch import Tensor
 
@@ -33,6 +34,11 @@ class RoundsReplay:
         return batch_size_for(self.system.model.size, device_type, self.tensors)
 
     def run(self, present: bool, trials: int, rng: Rng) -> tuple[Releases, Tensor | None]:
+        models, place = self.one_by_one(present, trials, rng)
+        return Releases(self.released, list(models)), place
+
+    def one_by_one(self, present: bool, trials: int, rng: Rng) -> tuple[Iterator[Tensor], Tensor | None]:
+        """Like `run`, but each round is played only as its model is asked for."""
         rounds = self.insertion.rounds
         place = None if self.insertion.kind == "sampled" else rng.child("round").integers(len(rounds), trials)
 
@@ -54,5 +60,4 @@ class RoundsReplay:
         seen = set(self.released)
         start = self.system.with_fresh_secrets(self.start, trials, self.earlier, rng)
         states = self.system.play(start, self.released[-1], trials, send, rng)
-        models = [start.parameters, *(state.parameters for state in states if state.round in seen)]
-        return Releases(self.released, models), place
+        return chain([start.parameters], (state.parameters for state in states if state.round in seen)), place

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,14 +15,15 @@ from fedsemi.core.seeds import numpy_rng
 from fedsemi.core.shards import Shards
 from fedsemi.core.subject import ExtraClients, Quality, TrainingRun
 from fedsemi.core.updates import Updates
-from fedsemi.core.workspace import SECONDS_PER_CALL, SECONDS_PER_VALUE
 from fedsemi.data.dataset import Rows
-from fedsemi.data.split import Split
-from fedsemi.simulator.auditor import SimulatorAuditor, reference_size
+from fedsemi.simulator.auditor import SimulatorAuditor
+from fedsemi.simulator.costs import Costs
 from fedsemi.simulator.evaluation import evaluate
-from fedsemi.simulator.honest import STORED_VALUES, FreshTraining, HonestClients, NullUpdates, StoredUpdates
+from fedsemi.simulator.honest import FreshTraining, HonestClients, NullUpdates, StoredUpdates
+from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.precision import check_not_drowned
 from fedsemi.simulator.replay import RoundsReplay
+from fedsemi.simulator.stages import Stage
 from fedsemi.simulator.system import State, Streams
 from fedsemi.simulator.training import Federation
 from fedsemi.simulator.units import UNITS
@@ -54,25 +54,46 @@ class AuditPlan:
 
 class SimulatorRun(TrainingRun):
     def __init__(
-        self, federation: Federation, split: Split, state_after: Callable[[int], State], plan: AuditPlan, threads: int
+        self,
+        federation: Federation,
+        inputs: Inputs,
+        state_after: Callable[[int], State],
+        plan: AuditPlan,
+        costs: Costs,
+        threads: int,
+        stage: Stage,
     ) -> None:
-        self.federation, self.state_after, self.plan = federation, state_after, plan
+        self.federation, self.state_after, self.plan, self.costs = federation, state_after, plan, costs
+        self._inputs, self._stage, split = inputs, stage, inputs.split
+        self._qualities: dict[int, Quality] = {}
         self._system, self._clients, self._split, self._threads = federation.system, federation.clients, split, threads
         system = federation.system
         self.unit = UNITS[system.mechanism.unit](system, plan.covers)
         self.threadsafe, self.from_start = not system.model.stochastic, plan.from_start
-        mocks = self._mocks(split.reference, reference_size(plan.reference_size, system.model.size), "reference")
+        mocks = self._mocks(split.reference, costs.references(plan.reference_size), "reference")
         classes = len(split.classes) if split.classes else None
         self.auditor: SimulatorAuditor = SimulatorAuditor(
-            self.unit, state_after, mocks, classes, plan.release_every, threads, plan.revisits
+            self.unit,
+            state_after,
+            mocks,
+            classes,
+            plan.release_every,
+            threads,
+            plan.revisits,
+            inputs.assembly.tokenised,
+            stage,
         )
+        if costs.is_dear:
+            self.auditor.outlier_candidates = min(self.unit.outlier_candidates, plan.reference_size)
 
     def quality(self, round_: int) -> Quality:
-        system, model = self._system, self.state_after(round_).parameters
-        found = evaluate(system, model, self._clients, self._split.test, f"after round {round_}")
-        if round_ == self.auditor.rounds:
-            check_not_drowned(system.mechanism.noise_multiplier, self.quality(0), found)
-        return found
+        if round_ not in self._qualities:
+            system, model = self._system, self.state_after(round_).parameters
+            found = evaluate(system, model, self._clients, self._split.test, f"after round {round_}", self._stage)
+            if round_ == self.auditor.rounds:
+                check_not_drowned(system.mechanism.noise_multiplier, self.quality(0), found)
+            self._qualities[round_] = found
+        return self._qualities[round_]
 
     def candidates(self, count: int) -> Shards:
         return self._mocks(self._split.candidates, count, "candidates")
@@ -82,24 +103,15 @@ class SimulatorRun(TrainingRun):
         return self._clients
 
     def honest_updates(self, round_: int, most: int) -> tuple[Tensor, Tensor]:
-        system, state = self._system, self.state_after(round_ - 1)
-        most = min(most, max(STORED_VALUES // system.model.size, 2 * system.sampler.size))
-        stored = StoredUpdates.of(system, state, self._clients, self.unit.stored_updates, most, self._threads)
+        stored = self._stored(round_, min(most, self._most_stored(1)))
         return stored.table, stored.owners
 
     def trial_seconds(self, rounds: int) -> float:
         trained = self._system.sampler.size if self.from_start else self.unit.trains_in_replays
-        return rounds * (self.vector_seconds + trained * self.client_seconds)
+        return self.costs.trial_seconds(rounds, trained)
 
-    @property
-    def vector_seconds(self) -> float:
-        return SECONDS_PER_VALUE * self._system.model.size + SECONDS_PER_CALL
-
-    @cached_property
-    def client_seconds(self) -> float:
-        local, rows = self._system.local, self._split.clients.mean_size
-        step = local.trainer.step_seconds(min(local.schedule.batch_size, rows), local.privacy is not None)
-        return local.schedule.steps(rows) * step
+    def loss_seconds(self) -> float:
+        return self.costs.loss_seconds
 
     def replay(self, insertion: Insertion, canary: Contribution, released: Sequence[int]) -> RoundsReplay:
         played = range(released[0] + 1, released[-1] + 1)
@@ -142,9 +154,14 @@ class SimulatorRun(TrainingRun):
         # With no honest client to train, there is nothing to store.
         if self.from_start or (alone and self.unit.trains_in_replays):
             return FreshTraining(system.local, self._clients)
-        most = max(STORED_VALUES // (rounds * system.model.size), 2 * sampler.size)
-        state = self.state_after(round_ - 1)
-        return StoredUpdates.of(system, state, self._clients, self.unit.stored_updates, most, self._threads)
+        return self._stored(round_, self._most_stored(rounds))
+
+    def _most_stored(self, rounds: int) -> int:
+        return self.costs.most_stored(rounds, self._system.sampler.size, self.plan.reference_size)
+
+    def _stored(self, round_: int, most: int) -> StoredUpdates:
+        state, wanted = self.state_after(round_ - 1), self.unit.stored_updates
+        return StoredUpdates.of(self._system, state, self._clients, wanted, most, self._threads, self._stage)
 
     def with_clients(self, extra: ExtraClients) -> "SimulatorRun":
         honest, start = FreshTraining(self._system.local, self._clients), self.state_after(0)
@@ -158,7 +175,9 @@ class SimulatorRun(TrainingRun):
 
         states = [start, *self._system.play(start, self.auditor.rounds, 1, send, self._system.rng("second run"))]
         plan = replace(self.plan, revisits=False)
-        return SimulatorRun(self.federation, self._split, states.__getitem__, plan, self._threads)
+        return SimulatorRun(
+            self.federation, self._inputs, states.__getitem__, plan, self.costs, self._threads, self._stage
+        )
 
     def _mocks(self, pool: Rows, count: int, purpose: str) -> Shards:
         """On a copy of the pool's rows, so that whoever is handed them cannot reach a client's."""

@@ -9,6 +9,10 @@ from fedsemi.simulator.mechanisms.adaptive import AdaptiveOptions
 from fedsemi.simulator.mechanisms.banded import BandedOptions
 from fedsemi.simulator.mechanisms.skellam import SkellamOptions
 
+_MOMENTS = {"fedavg": 0, "fedavgm": 1}
+# The buffers of `blt`, the nodes of `ftrl`'s tree over some tens of rounds, or a few bands.
+_NOISE_VECTORS = 4
+
 
 class Server(Table):
     """The server's optimiser, applied after the noise (Reddi et al. 2021, without bias correction)."""
@@ -27,6 +31,11 @@ class Server(Table):
     def hides_state(self, correlated_noise: bool, release_every: int) -> bool:
         """Whether the server carries something over that the released models are too sparse to recover."""
         return (self.optimizer != "fedavg" or correlated_noise) and release_every > 1
+
+
+def server_vectors(server: Server, correlated_noise: bool) -> int:
+    """About how many vectors of the model's size the server carries from round to round."""
+    return _MOMENTS.get(server.optimizer, 2) + _NOISE_VECTORS * correlated_noise
 
 
 class Mean(Table):

@@ -3,18 +3,19 @@
 A claim must hold whatever the other clients hold, so theirs are null updates, which hide the canary least.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from fedsemi.core.auditor import Contribution, StepSums
-from fedsemi.core.releases import Releases, weighted_sum
+from fedsemi.core.auditor import Contribution
+from fedsemi.core.mechanism import Memory
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Cohort
 from fedsemi.core.shards import Shards
-from fedsemi.core.workspace import batch_size_for
+from fedsemi.core.workspace import batch_size_for, cached_columns
 from fedsemi.simulator.batches import Batch
 from fedsemi.simulator.replay import RoundsReplay
 
@@ -45,13 +46,31 @@ class RoundStep:
 class ModelsStep(RoundStep):
     """The released models, with the server's optimiser undone and correlated noise combined."""
 
-    sums_of: Callable[[Releases], StepSums]
     weights: dict[int, float]
+    """By step, from one release to the next."""
+    memory: Memory
+    """The optimiser's at the first release. Empty where it has none, or the releases do not show it."""
     centre: Tensor | None = None
 
     def views(self, directions: Tensor | None, pairs: int, rng: Rng) -> Tensor:
-        seen, _ = self.aimed(directions).run(directions is not None, pairs, rng)
-        views = weighted_sum(self.sums_of(seen), self.weights)
+        """The steps are added up as they come, so that the rounds' models are never held at once."""
+        models, _ = self.aimed(directions).one_by_one(directions is not None, pairs, rng)
+        optimiser, memory, last, views = self.replay.system.optimiser, self.memory, max(self.weights), None
+        rate = optimiser.settings.learning_rate
+        for step, (before, after) in enumerate(pairwise(models)):
+            mean = after.sub_(before) if step == last else after - before
+            if rate != 1:
+                mean.div_(rate)
+            if memory:
+                for columns in cached_columns(mean):
+                    own = {name: part[:, columns] for name, part in memory.items()}
+                    mean[:, columns] = optimiser.undo(mean[:, columns], own)
+                memory = optimiser.direction(mean, memory)[1] if step < last else memory
+            if views is not None:
+                views.add_(mean, alpha=self.weights.get(step, 0.0))
+            elif step in self.weights:
+                views = mean if self.weights[step] == 1 else mean.mul_(self.weights[step])
+        assert views is not None
         return views if self.centre is None else views.sub_(self.centre)
 
     def centred(self, rng: Rng) -> "ModelsStep":

@@ -1,6 +1,6 @@
 """The simulator as a subject: its claim, and its training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,14 @@ from fedsemi.core.shards import Shards
 from fedsemi.core.subject import Description
 from fedsemi.core.usercode import users_code_in
 from fedsemi.core.workspace import Workspace
-from fedsemi.simulator.checkpoints import Checkpoints
+from fedsemi.simulator.checkpoints import Checkpoints, kept_rounds
 from fedsemi.simulator.claims import round_claim, run_claim
+from fedsemi.simulator.costs import Costs
 from fedsemi.simulator.evaluation import starting_parameters
 from fedsemi.simulator.inputs import Inputs
 from fedsemi.simulator.observers import ObservedRun
 from fedsemi.simulator.run import AuditPlan, SimulatorRun
-from fedsemi.simulator.settings import Server
+from fedsemi.simulator.settings import Server, server_vectors
 from fedsemi.simulator.system import State, System
 from fedsemi.simulator.training import Federation
 
@@ -36,6 +37,16 @@ class Simulator:
     training_key: str
     """A hash of all that the training run depends on."""
     facts: dict[str, Any]
+    costs: Costs
+    notes: list[str]
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.inputs.model.size * (1 + server_vectors(self.server, self.mechanism.correlated))
+
+    @property
+    def kept_rounds(self) -> list[int]:
+        return kept_rounds(self.mechanism.training.rounds, self.state_bytes)
 
     @cached_property
     def description(self) -> Description:
@@ -60,13 +71,18 @@ class Simulator:
         noise = mechanism.noise_multiplier if mechanism.private else None
         if plan.replays and (plan.spans_rounds or mechanism.correlated):
             notes.append("In every replayed round, the clients' updates are those made from the training run's model.")
+        if (kept := len(self.kept_rounds) - 1) < mechanism.training.rounds:
+            notes.append(
+                f"To save disk space, {kept} of the {mechanism.training.rounds} rounds have a snapshot. The others are "
+                "trained again where the audit needs them."
+            )
         return Description(
             claim,
             tested.curve() if tested else None,
             TrainingSummary(epsilon=whole.epsilon(mechanism.delta) if whole else None, noise_multiplier=noise),
             self.inputs.fingerprints,
             self.inputs.facts | self.facts,
-            [*map(Note, notes), *self.inputs.raw_split.notes],
+            [*map(Note, (*notes, *self.notes)), *self.inputs.raw_split.notes],
         )
 
     def federation(self, device: torch.device) -> Federation:
@@ -80,26 +96,28 @@ class Simulator:
         return system.initial_state(starting_parameters(system, federation.clients, public, self.pretrain_epochs))
 
     def train(self, workspace: Workspace) -> SimulatorRun:
-        federation, rounds = self.federation(workspace.device), self.mechanism.training.rounds
-        saved = Checkpoints(workspace.folder, federation.system)
-        if saved.rounds_saved() <= rounds and self.training_key in workspace.trained:
-            saved.copy_from(workspace.trained[self.training_key], rounds)
-        if saved.rounds_saved() <= rounds:
+        federation = replace(self.federation(workspace.device), threads=self.costs.training_threads(workspace.threads))
+        rounds = self.mechanism.training.rounds
+
+        def train_again(state: State, last: int) -> State:
+            with workspace.stage(f"Training again up to round {last}", last - state.round) as advance:
+                while state.round < last:
+                    state = replace(federation, advance=advance).next_state(state)
+            return state
+
+        saved = Checkpoints(workspace.folder, federation.system, self.kept_rounds, train_again)
+        if saved.last_saved() != rounds and self.training_key in workspace.trained:
+            saved.copy_from(workspace.trained[self.training_key])
+        if saved.last_saved() != rounds:
             self._train(federation, saved, workspace)
         workspace.trained[self.training_key] = workspace.folder
         threads = 1 if federation.system.model.stochastic else workspace.threads
-        return ObservedRun(federation, self.inputs.split, saved.state_after, self.plan, threads)
+        return ObservedRun(federation, self.inputs, saved.state_after, self.plan, self.costs, threads, workspace.stage)
 
     def _train(self, federation: Federation, saved: Checkpoints, workspace: Workspace) -> None:
-        rounds = self.mechanism.training.rounds
+        rounds, done = self.mechanism.training.rounds, saved.last_saved()
         with workspace.stage(f"Training {rounds} rounds", rounds) as advance:
-
-            def on_round(state: State) -> None:
-                saved.save(state)
-                advance(1)
-
-            if not saved.rounds_saved():
+            if done is None:
                 saved.save(self.initial_state(federation))
-            state = saved.state_after(saved.rounds_saved() - 1)
-            advance(state.round)
-            federation.train(state, on_round)
+            advance(done or 0)
+            replace(federation, advance=advance).train(saved.state_after(done or 0), saved.save)

@@ -9,9 +9,15 @@ from torch import Tensor
 
 from fedsemi.core.mechanism import Sums
 from fedsemi.core.shards import Shards
+from fedsemi.core.threads import in_threads
 from fedsemi.core.updates import Updates
+from fedsemi.core.workspace import Advance
 from fedsemi.simulator.loop_trainer import LoopTrainer
+from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.system import State, System
+
+# Opacus keeps a gradient for each row of a batch: here at most 512 MiB.
+_OPACUS_VALUES = 2**27
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,10 @@ class Federation:
 
     system: System
     clients: Shards
+    threads: int = 1
+    """On so many, a cohort's clients train side by side."""
+    advance: Advance | None = None
+    """Told each share of a round that is done."""
 
     def cohort(self, round_: int) -> list[int]:
         """Those who reply, in the order in which their messages are added."""
@@ -33,18 +43,27 @@ class Federation:
     def message(self, client: int, round_: int, parameters: Tensor, config: dict[str, float]) -> Sums:
         system, rng = self.system, self.system.rng("training client", round_, client)
         memory = {name: parameters.new_tensor([[value]]) for name, value in config.items()}
-        # Opacus is the reference for DP-SGD, so these clients use it whatever the model.
-        local = replace(system.local, trainer=LoopTrainer(system.model)) if system.local.privacy else system.local
+        local, gradients = system.local, system.model.size * system.local.schedule.batch_size
+        # Opacus is the reference for DP-SGD, so these clients use it where it fits.
+        if local.privacy and isinstance(local.trainer, StackTrainer) and gradients <= _OPACUS_VALUES:
+            local = replace(local, trainer=LoopTrainer(system.model))
         seat = torch.tensor([[client]], device=system.device)
         table = local.updates(parameters, self.clients, seat[0], rng)
         updates = Updates.packed(table, torch.ones_like(seat, dtype=torch.bool), self.clients.sizes[seat])
         return system.mechanism.contribute([updates], system.model.size, memory, [rng])
 
     def finish_round(self, state: State, messages: Iterable[Sums]) -> State:
+        """Each message is added as it comes, so that a cohort's are never held at once."""
         total = Sums(torch.zeros_like(state.parameters), state.parameters.new_zeros(1))
+        expected = len(self.cohort(state.round + 1)) if self.advance else 0
         for message in messages:
             total.vector.add_(message.vector)
             total.tally.add_(message.tally)
+            del message
+            if self.advance:
+                self.advance(1 / expected)
+        if self.advance and not expected:
+            self.advance(1)
         return self.system.finish_round(state, total, self.system.rng("training server", state.round + 1))
 
     def train(self, state: State, on_round: Callable[[State], None]) -> None:
@@ -53,7 +72,12 @@ class Federation:
             from fedsemi.simulator.flower.strategy import train_through_flower
 
             return train_through_flower(self, state, on_round)
-        for round_ in range(state.round + 1, self.system.mechanism.training.rounds + 1):
-            start, config = state.parameters, self.config(state)
-            state = self.finish_round(state, [self.message(one, round_, start, config) for one in self.cohort(round_)])
-            on_round(state)
+        while state.round < self.system.mechanism.training.rounds:
+            on_round(state := self.next_state(state))
+
+    def next_state(self, state: State) -> State:
+        round_, config = state.round + 1, self.config(state)
+        messages = in_threads(
+            lambda client: self.message(client, round_, state.parameters, config), self.cohort(round_), self.threads
+        )
+        return self.finish_round(state, messages)

@@ -82,7 +82,8 @@ class AuditorsPreparation:
     def block_size(self) -> int:
         whole_run = self.run.from_start or self.sampled
         rounds = self.run.auditor.rounds if whole_run else len(self._released(Insertion((1,)))) - 1
-        return block_size_for(self.run.trial_seconds(rounds))
+        losses = any(view.observes == "losses" for _, _, view in self.attacks)
+        return block_size_for(self.run.trial_seconds(rounds) + losses * rounds * self.run.loss_seconds())
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         distances = {}

@@ -9,14 +9,16 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from fedsemi.core.threads import in_threads
+
 _RUN_ID = 1
 SERVER_NODE = 1
 _FIRST_NODE = 2
 
 
 class InProcessGrid(Grid):
-    def __init__(self, client_app: Callable[[Message, Context], Message], nodes: int) -> None:
-        self._client_app = client_app
+    def __init__(self, client_app: Callable[[Message, Context], Message], nodes: int, threads: int = 1) -> None:
+        self._client_app, self._threads = client_app, threads
         self.node_ids = range(_FIRST_NODE, _FIRST_NODE + nodes)
         """In the order of their partitions."""
         self.contexts: dict[int, Context] = {}
@@ -56,7 +58,9 @@ class InProcessGrid(Grid):
         return [self._replies.pop(name) for name in message_ids if name in self._replies]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        return [self._client_app(message, self.context(message.metadata.dst_node_id)) for message in messages]
+        """Each node runs only as its reply is asked for, so that the replies are never held at once."""
+        calls = [(message, self.context(message.metadata.dst_node_id)) for message in messages]
+        return in_threads(lambda call: self._client_app(*call), calls, self._threads)
 
     def context(self, node: int) -> Context:
         if node not in self.contexts:

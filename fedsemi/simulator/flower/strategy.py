@@ -1,6 +1,7 @@
 """The simulator as a Flower Strategy and ClientApp. They only carry messages to and from its `Federation`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class FederationStrategy(Strategy):
         self, federation: Federation, state: State, nodes: Sequence[int], on_round: Callable[[State], None]
     ) -> None:
         self.federation, self.state, self.nodes, self.on_round = federation, state, nodes, on_round
+        self._cohort: list[int] = []
 
     def train(self, grid: Grid) -> None:
         rounds = self.federation.system.mechanism.training.rounds - self.state.round
@@ -35,22 +37,29 @@ class FederationStrategy(Strategy):
         round_ = self.state.round + 1
         config = ConfigRecord({"round": round_, **self.federation.config(self.state)})
         content = RecordDict({"arrays": arrays, "config": config})
-        return [Message(content, self.nodes[client], MessageType.TRAIN) for client in self.federation.cohort(round_)]
+        self._cohort = self.federation.cohort(round_)
+        return [Message(content, self.nodes[client], MessageType.TRAIN) for client in self._cohort]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        messages, device = {}, self.state.parameters.device
+        self.state = self.federation.finish_round(self.state, self._in_order(replies))
+        self.on_round(self.state)
+        return to_record(self.state.parameters), None
+
+    def _in_order(self, replies: Iterable[Message]) -> Iterator[Sums]:
+        """Of the clients, so that the sum does not depend on who replies first. Only an early reply is held."""
+        held, awaited, device = {}, deque(self._cohort), self.state.parameters.device
         for reply in replies:
             if reply.has_error():
                 raise AuditError(f"A client failed in round {self.state.round + 1}: {reply.error.reason}")
             metrics: Any = reply.content["metrics"]
             vector = from_record(reply.content.array_records["arrays"], device)
-            messages[metrics["client"]] = Sums(vector, vector.new_tensor([metrics["tally"]]))
-        # In the clients' order, so that the sum does not depend on who replies first.
-        self.state = self.federation.finish_round(self.state, (messages[client] for client in sorted(messages)))
-        self.on_round(self.state)
-        return to_record(self.state.parameters), None
+            held[metrics["client"]] = Sums(vector, vector.new_tensor([metrics["tally"]]))
+            del reply, vector
+            while awaited and awaited[0] in held:
+                yield held.pop(awaited.popleft())
+        yield from (held[client] for client in sorted(held))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -77,7 +86,7 @@ def train_as_client(federation: Federation, message: Message, context: Context) 
 def train_through_flower(federation: Federation, state: State, on_round: Callable[[State], None]) -> None:
     app = ClientApp()
     app.train()(lambda message, context: train_as_client(federation, message, context))
-    grid = InProcessGrid(app, len(federation.clients))
+    grid = InProcessGrid(app, len(federation.clients), federation.threads)
     with quiet_flower():
         FederationStrategy(federation, state, grid.node_ids, on_round).train(grid)
 

@@ -16,6 +16,7 @@ from fedsemi.audit.methods.aimed.pairs import AimedPairs
 from fedsemi.core.auditor import BARE
 from fedsemi.core.rng import Rng
 from fedsemi.core.subject import Step
+from fedsemi.core.workspace import Advance, cached_columns
 from fedsemi.stats import Floats
 from fedsemi.stats.cosine import LEAST_DIMENSIONS
 from fedsemi.stats.strata import Strata
@@ -34,6 +35,10 @@ _GROWTH = 10
 _TYPICAL = 0.75
 # Rounding leaves fewer exact zeros than this share in a release with noise everywhere.
 _MANY_ZEROS = 0.01
+# A kurtosis nearer than this to a Gaussian's leaves a fit nothing to gain, however many values show it.
+_ODD_KURTOSIS = 0.01
+# Ten times the share of noised coordinates that look bare by chance, which in a large model are dozens.
+_BARE_BY_CHANCE = 1e-6
 # More bare stretches than these would add no dimensions that the bound needs, and are stored with the run.
 _MOST_SPANS = 2_000
 # The plain aim loses nothing to calibration's luck, so another must promise this much more.
@@ -60,17 +65,23 @@ def shifts(step: Step, aim: Aim, pairs: int, rng: Rng) -> Floats:
     return present - absent
 
 
-def calibrate(step: Step, rng: Rng) -> Calibration:
+def calibrate(step: Step, rng: Rng, advance: Advance = lambda share: None) -> Calibration:
+    """`advance` is told each share of the plain aim's pairs, which are all that a Gaussian step needs."""
     noise = _Noise()
-    found = [_aimed(AimedPairs(step, Aim(), _RARE, noise.add), rng)]
-    others = [*_weak_subspaces(noise.squares / _PAIRS, list(step.sizes))]
+
+    def look(views: Tensor) -> None:
+        noise.add(views)
+        advance(len(views) / _PAIRS)
+
+    found = [_aimed(AimedPairs(step, Aim(), _RARE, look), rng)]
+    others = [*_weak_subspaces(noise.squares.div_(_PAIRS), list(step.sizes))]
     if noise.is_odd():
         others.append(_value_by_value(step, rng.child("slopes")))
     found += [_aimed(AimedPairs(step, aim, _RARE), rng) for aim in others]
     found += [_unaimed(step, one.aim, rng) for one in found if one.aim.slopes or one.shift < 0]
     best = max(found, key=lambda one: one.epsilon * (_PLAIN_BONUS if one is found[0] and one.epsilon > 0 else 1))
     once, again = (step.views(None, 1, rng.child("repeat")).nan_to_num() for _ in range(2))
-    replayable = bool((once - again).abs().max() <= _SAME * once.abs().max())
+    replayable = bool(again.sub_(once).abs_().max() <= _SAME * once.abs_().max())
     return Calibration(best.aim, best.shift if best.aimed else None, replayable)
 
 
@@ -110,15 +121,23 @@ class _Noise:
         self._zeros: list[float] = []
 
     def add(self, views: Tensor) -> None:
-        squares = views.nan_to_num(0, 0, 0).double().square_()
-        self.squares = squares.sum(0) + self.squares
-        self._zeros += (squares == 0).double().mean(1).tolist()
-        self._kurtoses += (squares.square().mean(1) / squares.mean(1).square()).nan_to_num(3).tolist()
+        count, size = views.shape
+        if not self.squares.dim():
+            self.squares = views.new_zeros(size, dtype=torch.float64)
+        nonzero, second, fourth = views.new_zeros(3, count, dtype=torch.float64)
+        for columns in cached_columns(views):
+            squares = views[:, columns].nan_to_num(0, 0, 0).double().square_()
+            self.squares[columns] += squares.sum(0)
+            second += squares.sum(1)
+            fourth += squares.square().sum(1)
+            nonzero += squares.sign_().sum(1)
+        self._zeros += (1 - nonzero / size).tolist()
+        self._kurtoses += (size * fourth / second.square()).nan_to_num(3).tolist()
 
     def is_odd(self) -> bool:
         """Whether its shape is clearly not Gaussian, which no fit could improve on."""
         error = math.sqrt(24 / (len(self._kurtoses) * len(self.squares)))
-        return abs(fmean(self._kurtoses) - 3) > _CLEARLY * error or any(
+        return abs(fmean(self._kurtoses) - 3) > max(_CLEARLY * error, _ODD_KURTOSIS) or any(
             _MANY_ZEROS < share < 1 for share in self._zeros
         )
 
@@ -126,7 +145,7 @@ class _Noise:
 def _weak_subspaces(variances: Tensor, sizes: list[int]) -> Iterator[Aim]:
     """A direction that is spread over all coordinates misses a fault in a few."""
     bare = variances <= BARE * variances.mean()
-    if LEAST_DIMENSIONS <= int(bare.sum()) < len(bare):
+    if max(LEAST_DIMENSIONS, _BARE_BY_CHANCE * len(bare)) <= int(bare.count_nonzero()) < len(bare):
         rims = torch.nn.functional.pad(bare.to(torch.int8), (1, 1)).diff().nonzero().view(-1, 2)
         yield Aim(spans=rims[:_MOST_SPANS].tolist())
     by_tensor, starts = [float(part.mean()) for part in variances.split(sizes)], np.cumsum([0, *sizes]).tolist()

@@ -10,7 +10,7 @@ from fedsemi.audit.methods.aimed.pairs import pair_seconds
 from fedsemi.core.claims import Sees
 from fedsemi.core.records import Record
 from fedsemi.core.subject import Participation, Rate, Step, TrainingRun
-from fedsemi.core.workspace import Workspace
+from fedsemi.core.workspace import SECONDS_PER_VALUE, Workspace
 from fedsemi.stats.grouping import Group, group_steps
 from fedsemi.stats.strata import Goal, Strata, plan_strata
 
@@ -22,6 +22,8 @@ _DEFAULT_SECONDS = 8.0
 _SCAN_PAIRS, _DEAR_SCAN_PAIRS = 4, 2
 # Rounds that a scan of this length cannot reach are left out of the run's bound, which only lowers it.
 _SCAN_SECONDS = 60.0
+# Calibrating on pairs that cost more takes seconds, and shows its progress.
+_SHOWN_PAIR_SECONDS = 0.1
 # Shifts that agree to this share differ by rounding alone.
 _SAME = 1e-4
 # By this factor a round must leak more than the predicted one to take its place.
@@ -129,13 +131,19 @@ class Planner:
         return target.model_copy(update={"share": share})
 
     def _calibrate(self, step: Step, round_: int) -> Calibration:
-        return calibrate(step, self.run.auditor.rng("calibration pairs", round_))
+        rng = self.run.auditor.rng("calibration pairs", round_)
+        if pair_seconds(step) < _SHOWN_PAIR_SECONDS:
+            return calibrate(step, rng)
+        with self.workspace.stage("Calibrating the aimed attack", 1) as advance:
+            return calibrate(step, rng, advance)
 
     def _scan(self, rounds: list[int], aim: Aim) -> tuple[list[int], np.ndarray]:
         run, rng = self.run, self.run.auditor.rng("scan")
         seconds = pair_seconds(run.step(rounds[len(rounds) // 2], self.observer, True))
         pairs = _SCAN_PAIRS if _SCAN_PAIRS * seconds * len(rounds) < _DEFAULT_SECONDS / 4 else _DEAR_SCAN_PAIRS
-        reach = int(np.clip(_SCAN_SECONDS / (pairs * seconds), 1, len(rounds)))
+        # A large model's vectors do not shorten the scan below the pairs that are counted.
+        allowed = max(_SCAN_SECONDS, _LEAST_DEFAULT_PAIRS * 3 * SECONDS_PER_VALUE * run.auditor.dimensions)
+        reach = int(np.clip(allowed / (pairs * seconds), 1, len(rounds)))
         rounds, found = [rounds[at] for at in np.linspace(0, len(rounds) - 1, reach).round().astype(int)], []
         with self.workspace.stage(f"Scanning {len(rounds):,} rounds", len(rounds)) as advance:
             for round_ in rounds:
