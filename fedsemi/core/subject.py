@@ -135,6 +135,8 @@ class TrainingRun:
     auditor: Auditor
     threadsafe: bool = True
     """Whether replays may run side by side in one process."""
+    heavy: bool = False
+    """Whether each process would need gigabytes for its replays, so that Ray starts only if it is asked for."""
     from_start: bool = False
     """Whether each independent trial is a run of its own."""
     remembers_canary: bool = True

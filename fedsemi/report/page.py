@@ -25,7 +25,7 @@ from fedsemi.report.comparison_plots import ComparisonPlots
 from fedsemi.report.evidence import read_evidence
 from fedsemi.report.lead import Lead, headline_sentence
 from fedsemi.report.picture import canary_png
-from fedsemi.report.questions import observer_sentence, strongest, this_canary, worst_case
+from fedsemi.report.questions import observer_sentence, secret_sentence, strongest, this_canary, worst_case
 from fedsemi.report.run_plots import canary_plots, round_plots
 from fedsemi.results.result import Result, SweepResult
 from fedsemi.scenario.catalog import ATTACKS
@@ -79,6 +79,7 @@ def run_page(result: Result) -> Page:
             of_canary.by_attack if of_canary else (),
             lambda attack: str(ATTACKS[attack].view) if attack in ATTACKS else "what its own code declares",
         ),
+        secret=secret_sentence(result) if scenario.canary.kind == "text" else None,
         observers=observer_sentence(result),
         plots=plots,
         canary=png and base64.b64encode(png).decode(),

@@ -50,11 +50,12 @@ def _colours(result: Result) -> dict[str, str]:
 
 def _leakage(result: Result, colours: dict[str, str]) -> Plot:
     attacks, canary = grouped(result.rows, lambda row: row.attack), this_canary(result)
-    accuracy = {row.round: row.accuracy for row in result.rows if row.round and row.accuracy is not None}
+    measure = "accuracy" if result.training.perplexity is None else "perplexity"
+    quality = {row.round: value for row in result.rows if row.round and (value := getattr(row, measure)) is not None}
     predicted = result.predicted_by_round or {
         row.round: row.epsilon_predicted for row in result.rows if row.round and row.epsilon_predicted is not None
     }
-    canvas = Canvas((1.85, 0.7) if len(accuracy) > 1 else (2.6,))
+    canvas = Canvas((1.85, 0.7) if len(quality) > 1 else (2.6,))
     panel, marker = canvas.panels[0], "o" if max(map(len, attacks.values())) <= _MOST_MARKERS else ""
     for attack, rows in attacks.items():
         points = np.array([(row.round, row.epsilon_lower) for row in rows]).T
@@ -74,10 +75,10 @@ def _leakage(result: Result, colours: dict[str, str]) -> Plot:
     top = _epsilon_limit(result, [*readings, *(row.epsilon_lower for row in result.rows)], list(predicted.values()))
     _claim_line(canvas, result, top, panel.axhline)
     panel.set(ylim=(-0.02 * top, top), ylabel="ε")
-    if len(accuracy) > 1:
+    if len(quality) > 1:
         lower = canvas.panels[1]
-        lower.plot(list(accuracy), list(accuracy.values()), color=GREY, marker=marker, ms=3)
-        lower.set(ylabel="accuracy", xlim=panel.get_xlim())
+        lower.plot(list(quality), list(quality.values()), color=GREY, marker=marker, ms=3)
+        lower.set(ylabel=measure, xlim=panel.get_xlim())
         lower.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         panel.tick_params(labelbottom=False)
     for each in canvas.panels:

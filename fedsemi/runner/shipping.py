@@ -31,16 +31,23 @@ class Parcel:
 
 class Packer:
     def __init__(self) -> None:
-        self._stored = WeakIdKeyDictionary()
+        self._stored, self._frozen = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def pack(self, experiment: object) -> Parcel:
         tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        frozen = self._frozen
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, item: object) -> int | None:
                 if type(item) is not torch.Tensor:
                     return None
                 return tensors.setdefault(id(item), (len(tensors), item))[0]
+
+            def reducer_override(self, item: Any) -> Any:
+                # A parameter's own pickle makes a new tensor each time, and frozen weights would be stored anew.
+                if type(item) is torch.nn.Parameter and not item.requires_grad:
+                    return torch.nn.Parameter, (frozen.setdefault(item, item.data), False)
+                return super().reducer_override(item)
 
         buffer = io.BytesIO()
         Pickler(buffer).dump(experiment)

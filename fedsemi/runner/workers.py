@@ -41,7 +41,10 @@ class Workers:
         gpu = torch.cuda.is_available()
         if compute.device == "cuda" and not gpu and not self._joins_a_cluster:
             raise InputError('compute.device: torch finds no CUDA device here. Use "auto" or "cpu".')
-        self.device = torch.device("cuda" if gpu and compute.device != "cpu" else "cpu")
+        # Those processes are forks, which cannot use CUDA.
+        self.device = torch.device("cuda" if gpu and compute.device != "cpu" and not in_processes else "cpu")
+        self.device_type = "cuda" if compute.device == "cuda" and not in_processes else self.device.type
+        """Of the trials, which may run on a cluster's GPUs."""
 
     @property
     def _joins_a_cluster(self) -> bool:
@@ -57,14 +60,14 @@ class Workers:
             self._start_ray()
 
     def run(
-        self, experiment: Experiment, blocks: Sequence[Block], threadsafe: bool, trials_ahead: int
+        self, experiment: Experiment, blocks: Sequence[Block], threadsafe: bool, trials_ahead: int, heavy: bool = False
     ) -> Iterator[tuple[Block, Arrays]]:
         """Each block once, in any order. `trials_ahead` is the work that follows these blocks."""
         pending, threads = dict.fromkeys(blocks), self.threads(threadsafe)
         left = sum(block.trials for block in blocks) + trials_ahead
         if self._pool is None:
             done, began = 0, time.perf_counter()
-            saved_share = self._share_saved_by_ray(threads)
+            saved_share = 0.0 if heavy else self._share_saved_by_ray(threads)
             for block, arrays in in_threads(
                 lambda block: (block, run_block(experiment, block, self.device)), blocks, threads
             ):
@@ -75,7 +78,12 @@ class Workers:
                 measured = len(blocks) - len(pending) >= 2 * threads and time.perf_counter() - began > _LEAST_MEASURED_S
                 ahead_s = (time.perf_counter() - began) / done * (left - done)
                 # Time already lost counts too, or a long sweep of short cells would never start Ray.
-                if measured and pending and self._lost_without_ray_s + saved_share * ahead_s > _RAY_START_S:
+                if (
+                    measured
+                    and pending
+                    and saved_share
+                    and self._lost_without_ray_s + saved_share * ahead_s > _RAY_START_S
+                ):
                     break
             self.trials_s += time.perf_counter() - began
             self._lost_without_ray_s += saved_share * (time.perf_counter() - began)

@@ -12,6 +12,7 @@ from fedsemi.core.training import Schedule
 from fedsemi.models.language import LanguageModel
 from fedsemi.models.model import Model
 from fedsemi.simulator.batches import ExtraRecord, poisson_batches, shuffled_batches
+from fedsemi.simulator.cnn_trainer import CnnTrainer
 from fedsemi.simulator.language_trainer import LanguageTrainer
 from fedsemi.simulator.loop_trainer import LoopTrainer
 from fedsemi.simulator.stack_trainer import StackTrainer
@@ -21,7 +22,8 @@ from fedsemi.simulator.trainer import Trainer
 def fastest_trainer(model: Model) -> Trainer:
     if isinstance(model, LanguageModel):
         return LanguageTrainer(model)
-    return StackTrainer(model) if StackTrainer.handles(model) else LoopTrainer(model)
+    batched = (trainer(model) for trainer in (StackTrainer, CnnTrainer) if trainer.handles(model))
+    return next(batched, None) or LoopTrainer(model)
 
 
 @dataclass(frozen=True)

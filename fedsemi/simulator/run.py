@@ -69,7 +69,7 @@ class SimulatorRun(TrainingRun):
         self._system, self._clients, self._split, self._threads = federation.system, federation.clients, split, threads
         system = federation.system
         self.unit = UNITS[system.mechanism.unit](system, plan.covers)
-        self.threadsafe, self.from_start = not system.model.stochastic, plan.from_start
+        self.threadsafe, self.heavy, self.from_start = not system.model.stochastic, costs.is_dear, plan.from_start
         mocks = self._mocks(split.reference, costs.references(plan.reference_size), "reference")
         classes = len(split.classes) if split.classes else None
         self.auditor: SimulatorAuditor = SimulatorAuditor(

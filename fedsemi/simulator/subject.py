@@ -116,8 +116,7 @@ class Simulator:
 
     def _train(self, federation: Federation, saved: Checkpoints, workspace: Workspace) -> None:
         rounds, done = self.mechanism.training.rounds, saved.last_saved()
-        with workspace.stage(f"Training {rounds} rounds", rounds) as advance:
+        with workspace.stage(f"Training {rounds} rounds", rounds - (done or 0)) as advance:
             if done is None:
                 saved.save(self.initial_state(federation))
-            advance(done or 0)
             replace(federation, advance=advance).train(saved.state_after(done or 0), saved.save)

@@ -1,7 +1,7 @@
 """The training run, one client's message at a time. Flower carries these messages where it is installed."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
@@ -12,12 +12,7 @@ from fedsemi.core.shards import Shards
 from fedsemi.core.threads import in_threads
 from fedsemi.core.updates import Updates
 from fedsemi.core.workspace import Advance
-from fedsemi.simulator.loop_trainer import LoopTrainer
-from fedsemi.simulator.stack_trainer import StackTrainer
 from fedsemi.simulator.system import State, System
-
-# Opacus keeps a gradient for each row of a batch: here at most 512 MiB.
-_OPACUS_VALUES = 2**27
 
 
 @dataclass(frozen=True)
@@ -43,12 +38,8 @@ class Federation:
     def message(self, client: int, round_: int, parameters: Tensor, config: dict[str, float]) -> Sums:
         system, rng = self.system, self.system.rng("training client", round_, client)
         memory = {name: parameters.new_tensor([[value]]) for name, value in config.items()}
-        local, gradients = system.local, system.model.size * system.local.schedule.batch_size
-        # Opacus is the reference for DP-SGD, so these clients use it where it fits.
-        if local.privacy and isinstance(local.trainer, StackTrainer) and gradients <= _OPACUS_VALUES:
-            local = replace(local, trainer=LoopTrainer(system.model))
         seat = torch.tensor([[client]], device=system.device)
-        table = local.updates(parameters, self.clients, seat[0], rng)
+        table = system.local.updates(parameters, self.clients, seat[0], rng)
         updates = Updates.packed(table, torch.ones_like(seat, dtype=torch.bool), self.clients.sizes[seat])
         return system.mechanism.contribute([updates], system.model.size, memory, [rng])
 
