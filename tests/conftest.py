@@ -90,3 +90,11 @@ def cifar_archive():
         return buffer.getvalue()
 
     return archive
+
+
+@pytest.fixture(scope="session")
+def language(tmp_path_factory):
+    """Overrides that make a small audit one of a tiny language model."""
+    from tiny_language import language_settings
+
+    return language_settings(tmp_path_factory.mktemp("language"))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tiny_language import save_model
 
 import fedsemi
 from fedsemi.scenario.copying import copy_shipped
@@ -22,7 +23,9 @@ HUB_MODELS = {
 
 
 def stand_in_data(name, folder, cifar_archive):
-    """Overrides for the two scenarios whose data cannot be shipped: a small file made in its format."""
+    """Overrides for the scenarios whose data cannot be shipped, or whose model is slow: a small one in its format."""
+    if name.startswith("language/"):
+        return {"model.kind": save_model(folder / "tiny"), "audit.rounds": [2]}
     if name == "paper/cifar10-last-layer":
         (folder / "cifar-10-python.tar.gz").write_bytes(cifar_archive())
         return {"data.source": "cifar-10-python.tar.gz", "data.clients": 4, "audit.rounds": [1, 2]}

@@ -76,7 +76,7 @@ def print_plan(plan: Plan | SweepPlan) -> None:
     grid = Table.grid(padding=(0, 2))
     for name, value in (figures | plan.facts | plan.work).items():
         if name.endswith("_bytes"):
-            name, value = name.removesuffix("_bytes"), f"about {value / 2**30:.1f} GiB"
+            name, value = name.removesuffix("_bytes"), f"about {max(value / 2**30, 0.1):.1f} GiB"
         elif name.endswith("_seconds"):
             name, value = name.removesuffix("_seconds"), f"about {duration(value)}"
         grid.add_row(Text(name.replace("_", " ")), Text(_one_line(_value(value))))

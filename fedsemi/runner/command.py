@@ -17,6 +17,7 @@ from fedsemi.results.folders import claimed, default_folder, refuse_if_other_swe
 from fedsemi.results.result import Plan, Result, SweepCell, SweepPlan, SweepResult, Timing
 from fedsemi.results.stored import SWEEP_MANIFEST, write_result
 from fedsemi.runner.audit import audit_identity, run_audit
+from fedsemi.runner.estimate import expected_seconds
 from fedsemi.runner.folder import for_json, refuse_if_other
 from fedsemi.runner.inputs import InputCache
 from fedsemi.runner.parts import Parts
@@ -30,7 +31,11 @@ from fedsemi.stats.looks import verdict_of
 
 
 def check_one(draft: Draft, scenario: Scenario) -> Plan:
-    return Parts.of(scenario, draft.origin, InputCache()).plan
+    began = time.perf_counter()
+    parts = Parts.of(scenario, draft.origin, InputCache())
+    plan = parts.plan
+    seconds = expected_seconds(parts, time.perf_counter() - began)
+    return plan if seconds is None else plan.model_copy(update={"facts": plan.facts | {"time_seconds": seconds}})
 
 
 def check_sweep(draft: Draft, cells: list[Cell]) -> SweepPlan:

@@ -52,7 +52,7 @@ class SimulatorAuditor(Auditor):
         self.device, self.classes, self.release_every = system.device, classes, release_every
         self.replaces, self.server_rate = mechanism.replaces, server.learning_rate
         self.hides_state = server.hides_state(mechanism.correlated, release_every)
-        self.canary_rows, self.outlier_candidates = unit.canary_rows, unit.outlier_candidates
+        self.canary_rows = unit.canary_rows
         self.cohort_size, self.sampling_rate = system.sampler.size, system.sampler.rate * (1 - system.sampler.dropout)
 
     def model_after(self, round_: int) -> Tensor:

@@ -71,6 +71,10 @@ class Costs:
     def references(self, wanted: int) -> int:
         return min(wanted, max(REFERENCE_VALUES // self.model.size, _LEAST_REFERENCE))
 
+    def candidates(self, usual: int, references: int) -> int:
+        """Those that an outlier is chosen among."""
+        return min(usual, references) if self.is_dear else usual
+
     def most_stored(self, rounds: int, cohort: int, references: int) -> int:
         """The honest updates for each of so many rounds. Where they are dear, they take as long as the reference."""
         room = _STORED_VALUES // (rounds * self.model.size)

@@ -11,6 +11,7 @@ from fedsemi.core.subject import Quality
 from fedsemi.core.training import Schedule
 from fedsemi.data.dataset import Rows
 from fedsemi.models.language import LanguageModel
+from fedsemi.models.model import Model
 from fedsemi.simulator.language_trainer import LanguageTrainer
 from fedsemi.simulator.local import LocalTraining
 from fedsemi.simulator.stages import Stage, if_long, unshown
@@ -43,15 +44,15 @@ def evaluate(
     return Quality(loss / len(test), correct / len(test) if classifies else None)
 
 
-def tested_texts(model: LanguageModel, test: Rows) -> Rows:
-    """The test rows are in a random order, so the first are a sample."""
-    return test[: math.ceil(_TEST_TOKENS / model.row_tokens)]
+def tested_rows(model: Model, test: Rows) -> Rows:
+    """For a language model, the first. They are in a random order."""
+    return test[: math.ceil(_TEST_TOKENS / model.row_tokens)] if isinstance(model, LanguageModel) else test
 
 
 def _perplexity(
     trainer: LanguageTrainer, parameters: Tensor, table: Shards, test: Rows, where: str, stage: Stage
 ) -> Quality:
-    tokens, counts = table.gather(torch.as_tensor(tested_texts(trainer.model, test), device=parameters.device))
+    tokens, counts = table.gather(torch.as_tensor(tested_rows(trainer.model, test), device=parameters.device))
     total, seconds = 0.0, trainer.forward_seconds(float(counts.sum()))
     with if_long(stage, f"Measuring the perplexity {where}", len(counts), seconds) as advance:
         for places, _ in trainer.model.text.passes(tokens):

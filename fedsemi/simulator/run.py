@@ -83,8 +83,7 @@ class SimulatorRun(TrainingRun):
             inputs.assembly.tokenised,
             stage,
         )
-        if costs.is_dear:
-            self.auditor.outlier_candidates = min(self.unit.outlier_candidates, plan.reference_size)
+        self.auditor.outlier_candidates = costs.candidates(self.unit.outlier_candidates, plan.reference_size)
 
     def quality(self, round_: int) -> Quality:
         if round_ not in self._qualities:

@@ -81,7 +81,7 @@ class Simulator:
             tested.curve() if tested else None,
             TrainingSummary(epsilon=whole.epsilon(mechanism.delta) if whole else None, noise_multiplier=noise),
             self.inputs.fingerprints,
-            self.inputs.facts | self.facts,
+            self.inputs.facts | self.facts | {"disk_bytes": len(self.kept_rounds) * self.state_bytes},
             [*map(Note, (*notes, *self.notes)), *self.inputs.raw_split.notes],
         )
 

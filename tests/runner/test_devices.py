@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from small import SCORED_ATTACKS, SMALL, TINY, small_subject
+from tiny_language import SECRET
 
 import fedsemi
 from fedsemi import InputError
@@ -70,6 +71,11 @@ OWN = {
     "convolution": {"model.kind": "device_nets:convolution", "privacy.mechanism": "dp-sgd"},
     "loss": {"model.loss": "device_nets:weighted", "canary.kind": "outlier"},
 }
+LANGUAGE = {
+    "lora": {"canary.text": SECRET},
+    "lora under dp-sgd": {"canary.text": SECRET, "privacy.mechanism": "dp-sgd", "audit.rounds": [2]},
+    "every weight": {"model.lora_rank": 0, "server.optimizer": "fedadam"},
+}
 
 
 @pytest.fixture
@@ -106,16 +112,17 @@ def kernel_settings():
     }
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_no_tensor_is_made_on_the_default_device(audit, path):
+@pytest.mark.parametrize("path", [*PATHS, "lora under dp-sgd"])
+def test_no_tensor_is_made_on_the_default_device(audit, request, path):
     """On a GPU, such a tensor would be on the CPU. Here it would be on `meta`, where it has no values."""
-    expected = audit(FEW | PATHS[path])
+    settings = FEW | PATHS[path] if path in PATHS else request.getfixturevalue("language") | LANGUAGE[path]
+    expected = audit(settings)
     threads = torch.get_num_threads()
     # The default device belongs to one thread.
     torch.set_num_threads(1)
     try:
         with torch.device("meta"):
-            assert audit(FEW | PATHS[path]).rows == expected.rows
+            assert audit(settings).rows == expected.rows
     finally:
         torch.set_num_threads(threads)
 
@@ -176,6 +183,20 @@ def test_cuda_runs_every_path_and_repeats_it(audit, own, device, path):
     torch.manual_seed(1)
     assert np.isfinite(first).all()
     np.testing.assert_array_equal(np.concatenate(audit(settings).scores()), first)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", LANGUAGE)
+def test_cuda_audits_a_language_model_and_repeats_it(audit, language, device, path):
+    first, again, cpu = (audit(language | LANGUAGE[path] | {"compute.device": one}) for one in (device, device, "cpu"))
+    assert first.verdict == "not-refuted" and first.rows == again.rows and first.rows[-1].epsilon_lower > 0
+    assert first.training.initial_perplexity == pytest.approx(cpu.training.initial_perplexity, rel=1e-4)
+
+
+@pytest.mark.cuda
+def test_cuda_estimates_the_time(language, device):
+    for settings in ({}, language):
+        assert fedsemi.check(SMALL, overrides=settings | {"compute.device": device}).facts["time_seconds"] > 0
 
 
 @pytest.mark.cuda

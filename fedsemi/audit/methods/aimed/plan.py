@@ -72,8 +72,7 @@ class Planner:
         eligible = list(taking_part.rounds)
         usual = rounds[0] if rounds else eligible[len(eligible) // 2]
         step = run.step(usual, self.observer, not rounds)
-        affordable = _DEFAULT_SECONDS / pair_seconds(step) / max(len(rounds), 1)
-        default = int(np.clip(affordable, _LEAST_DEFAULT_PAIRS, MOST_DEFAULT_PAIRS))
+        default = default_pairs(pair_seconds(step), max(len(rounds), 1))
         default = run.default_pairs(pair_seconds(step) * max(len(rounds), 1), composes) or default
         may_move = may_move and not run.finds_weakest
         pairs, first = self.pairs or default, self._calibrate(step, usual)
@@ -169,6 +168,11 @@ class Planner:
         dimensions = aim.dimensions(sum(like.sizes))
         strata = UNAIMED if shift is None else plan_strata(pairs, self.delta, dimensions, shift, goal)
         return Target(round=round_, returning=returning, aim=aim, strata=strata)
+
+
+def default_pairs(seconds: float, rows: int) -> int:
+    """For each of so many rows, if a pair costs so much."""
+    return int(np.clip(_DEFAULT_SECONDS / seconds / rows, _LEAST_DEFAULT_PAIRS, MOST_DEFAULT_PAIRS))
 
 
 def _goal(taking_part: Participation, rounds: int, row: bool) -> Goal:
