@@ -17,6 +17,7 @@ import torch
 
 from fedsemi.audit.methods.trials import BothWorlds
 from fedsemi.core.insertion import Insertion
+from fedsemi.core.subject import TrainingRun
 from fedsemi.core.threads import work_on_one_thread
 from fedsemi.core.workspace import block_size_for
 from fedsemi.data.partition import Partition
@@ -64,12 +65,17 @@ def reference_federation() -> Federation:
 
 
 @contextmanager
-def prepared(parts: Parts, round_: int) -> Iterator[tuple[BothWorlds, int]]:
-    """The trials of one round of a new training run, and the size of their blocks."""
+def trained(parts: Parts) -> Iterator[TrainingRun]:
     progress = Progress(shown=False)
     alone = Command(Workers(Compute(workers=0, device="cpu"), 1, progress), progress)
     with TemporaryDirectory() as path, RunFolder.opened(Path(path), audit_identity(parts)) as folder:
-        run = parts.subject.train(FolderWorkspace(folder, alone, parts.scenario.seed))
+        yield parts.subject.train(FolderWorkspace(folder, alone, parts.scenario.seed))
+
+
+@contextmanager
+def prepared(parts: Parts, round_: int) -> Iterator[tuple[BothWorlds, int]]:
+    """The trials of one round of a new training run, and the size of their blocks."""
+    with trained(parts) as run:
         preparation = parts.insertions.preparation_for(run)
         yield BothWorlds(preparation.prepare(Insertion((round_,))).trials), block_size_for(preparation.seconds)
 

@@ -12,6 +12,7 @@ from fedsemi.models.language import LanguageModel
 from fedsemi.models.model import Model
 from fedsemi.simulator.language_trainer import LanguageTrainer
 from fedsemi.simulator.local import fastest_trainer
+from fedsemi.simulator.trainer import Trainer
 
 # 1 GiB of reference updates, and 512 MiB of stored updates for one insertion.
 REFERENCE_VALUES, _STORED_VALUES = 2**28, 2**27
@@ -51,12 +52,16 @@ class Costs:
     @cached_property
     def client_seconds(self) -> float:
         rows = min(self.schedule.batch_size, self.client_rows)
-        return self.schedule.steps(self.client_rows) * fastest_trainer(self.model).step_seconds(rows, self.record_level)
+        return self.schedule.steps(self.client_rows) * self._trainer.step_seconds(rows, self.record_level)
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        return fastest_trainer(self.model, self.record_level)
 
     @property
     def unit_seconds(self) -> float:
         """For the update of one client, or at record level of one record."""
-        return fastest_trainer(self.model).step_seconds(1, False) if self.record_level else self.client_seconds
+        return self._trainer.step_seconds(1, False) if self.record_level else self.client_seconds
 
     @property
     def loss_seconds(self) -> float:
