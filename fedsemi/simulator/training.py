@@ -1,4 +1,4 @@
-"""The training run, one client's message at a time. Flower carries these messages where it is installed."""
+"""The training run, one client's message at a time. Flower carries these messages for all but large models."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +13,9 @@ from fedsemi.core.threads import in_threads
 from fedsemi.core.updates import Updates
 from fedsemi.core.workspace import Advance
 from fedsemi.simulator.system import State, System
+
+# Flower copies a model four times for each client. Past this size, that takes longer than the client's training may.
+_MOST_IN_A_MESSAGE = 2**20
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Federation:
 
     def train(self, state: State, on_round: Callable[[State], None]) -> None:
         """From `state` to the last round. GPU images have no Flower, and the models are the same without it."""
-        if find_spec("flwr"):
+        if self.system.model.size <= _MOST_IN_A_MESSAGE and find_spec("flwr"):
             from fedsemi.simulator.flower.strategy import train_through_flower
 
             return train_through_flower(self, state, on_round)

@@ -26,6 +26,7 @@ class FederationStrategy(Strategy):
     ) -> None:
         self.federation, self.state, self.nodes, self.on_round = federation, state, nodes, on_round
         self._cohort: list[int] = []
+        self._sent = RecordDict()
 
     def train(self, grid: Grid) -> None:
         rounds = self.federation.system.mechanism.training.rounds - self.state.round
@@ -36,7 +37,7 @@ class FederationStrategy(Strategy):
     ) -> Iterable[Message]:
         round_ = self.state.round + 1
         config = ConfigRecord({"round": round_, **self.federation.config(self.state)})
-        content = RecordDict({"arrays": arrays, "config": config})
+        content = self._sent = RecordDict({"arrays": arrays, "config": config})
         self._cohort = self.federation.cohort(round_)
         return [Message(content, self.nodes[client], MessageType.TRAIN) for client in self._cohort]
 
@@ -44,6 +45,7 @@ class FederationStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         self.state = self.federation.finish_round(self.state, self._in_order(replies))
+        self._sent.clear()
         self.on_round(self.state)
         return to_record(self.state.parameters), None
 
@@ -55,6 +57,8 @@ class FederationStrategy(Strategy):
                 raise AuditError(f"A client failed in round {self.state.round + 1}: {reply.error.reason}")
             metrics: Any = reply.content["metrics"]
             vector = from_record(reply.content.array_records["arrays"], device)
+            # A RecordDict that was read refers to itself, so its arrays would wait for the garbage collector.
+            del reply.content["arrays"]
             held[metrics["client"]] = Sums(vector, vector.new_tensor([metrics["tally"]]))
             del reply, vector
             while awaited and awaited[0] in held:
