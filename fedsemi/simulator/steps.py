@@ -32,8 +32,8 @@ class RoundStep:
         return [shape.numel() for shape in self.replay.system.model.shapes.values()]
 
     def batch_size(self, device_type: str) -> int:
-        # A pair keeps several vectors of its own, which should stay in a CPU's cache beside the replay's.
-        return batch_size_for(4 * sum(self.sizes), device_type, self.replay.tensors)
+        # A pair keeps a few vectors, however many rounds it plays.
+        return batch_size_for(sum(self.sizes), device_type)
 
     def aimed(self, directions: Tensor | None) -> RoundsReplay:
         if directions is None:
