@@ -213,4 +213,6 @@ def main() -> None:
         typer.echo(visible(traceback.format_exc()), nl=False, err=True)
         sys.exit(FAILED)
     finally:
-        gc.freeze()
+        # Triton, which peft imports, would report its frozen objects as leaks.
+        if "triton" not in sys.modules:
+            gc.freeze()
