@@ -75,14 +75,15 @@ def measured(name: str, scenario: str, *settings: str) -> list[object]:
         child = subprocess.Popen(
             [*fedsemi, "run", *words, "--out", folder], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
-        peak, seconds = os.wait4(child.pid, 0)[2].ru_maxrss / 2**20, time.perf_counter() - began
+        usage, seconds = os.wait4(child.pid, 0)[2], time.perf_counter() - began
         result = json.loads(Path(folder, "result.json").read_text())
     share = result["epsilon_lower"] / result["claim"]["epsilon"]
-    return [name, share, round(seconds), round(facts["time_seconds"]), peak, facts["memory_bytes"] / 2**30]
+    times = map(round, (usage.ru_utime + usage.ru_stime, seconds, facts["time_seconds"]))
+    return [name, share, *times, usage.ru_maxrss / 2**20, facts["memory_bytes"] / 2**30]
 
 
 def _table(jobs: dict[str, list[str]]) -> None:
-    headings = ["Audit", "Share of the claim", "Seconds", "`check` said", "Peak GiB", "`check` said"]
+    headings = ["Audit", "Share of the claim", "CPU seconds", "Seconds", "`check` said", "Peak GiB", "`check` said"]
     print_table(headings, (measured(name, *words) for name, words in jobs.items()))
 
 

@@ -119,10 +119,12 @@ def _round_seconds(system: System, state: State, trials: int, stored: bool) -> f
 def _timed(work: Callable[[], object], device: torch.device) -> float:
     """The first call also warms up."""
     times: list[float] = []
+    # On a CPU, what else the machine does in this instant says little of the coming minutes.
+    clock = time.perf_counter if device.type == "cuda" else time.thread_time
     while not times or (times[0] < _UNREPEATED_SECONDS and (len(times) < 2 or sum(times) < _SECONDS)):
-        began = time.perf_counter()
+        began = clock()
         work()
         if device.type == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return min(times)

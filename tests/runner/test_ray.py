@@ -232,3 +232,18 @@ class TestOnACluster:
         if not torch.cuda.is_available():
             np.testing.assert_array_equal(all_scores(result), all_scores(expected))
         assert len(saved) == len(set(saved)) == 40 and ray.is_initialized()
+
+
+def test_frozen_weights_enter_the_object_store_once_for_all_experiments(monkeypatch):
+    from fedsemi.runner.shipping import Packer
+
+    monkeypatch.setattr(ray, "put", put := Mock())
+    layer, packer = torch.nn.Linear(1024, 512).requires_grad_(False), Packer()
+    parcels = [packer.pack([layer, turn]) for turn in range(2)]
+    assert put.call_count == 1 and all(len(parcel.pickled) < 10_000 for parcel in parcels)
+
+
+@pytest.mark.slow
+def test_actors_score_a_secret_sentence_as_this_process_does(audit, language):
+    settings = language | {"canary.text": "my code is 4417", "audit.rounds": [2]}
+    assert audit(settings | {"compute.workers": 1}).rows == audit(settings).rows
