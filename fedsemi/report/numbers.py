@@ -6,12 +6,18 @@ from decimal import ROUND_FLOOR, Context, Decimal
 # A float has no more.
 _MOST_DIGITS = 17
 _LEAST_P_VALUE = 1e-10
+_TIME_UNITS = ((86_400, "days"), (3_600, "hours"), (60, "minutes"), (1, "s"))
 
 
 def number(value: float | None, digits: int = 2) -> str:
     if value is None:
         return "–"
     return f"{value:.{digits + 1}g}" if _is_extreme(value, digits) else f"{value:.{digits}f}"
+
+
+def duration(seconds: float) -> str:
+    length, unit = next((length, unit) for length, unit in _TIME_UNITS if seconds >= 2 * length or length == 1)
+    return f"{max(seconds / length, 1):,.0f} {unit}"
 
 
 def floored(value: float | None, digits: int = 2) -> str:

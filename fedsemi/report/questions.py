@@ -4,10 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fedsemi.core.grouping import grouped
-from fedsemi.report.numbers import floored
+from fedsemi.report.numbers import floored, interval_text
 from fedsemi.report.wording import OBSERVERS
 from fedsemi.results.result import AIMED, Result, Row
+from fedsemi.scenario.catalog import ATTACKS
 from fedsemi.stats.roc import REPORTED_FPRS
+
+_SEEN_IN = {"weights": "In the weights,", "losses": "In its loss alone,", "plug-ins": "To your own attacks,"}
+# An interval that starts below this may clear 0.5 only because it is the best of many.
+_CLEAR_AUC = 0.55
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,27 @@ def observer_sentence(result: Result) -> str | None:
         f"{covered} Seeing global models alone, {canary.best.attack} certifies ε ≥ {floored(canary.epsilon_lower)} "
         f"for this canary. Part of that gap is the attack's: {models}."
     )
+
+
+def secret_sentence(result: Result) -> str:
+    """Whether a text canary shows, and in which round: in the weights, and in its loss alone."""
+    canary, views = this_canary(result), {name: listed.view.observes for name, listed in ATTACKS.items()}
+    by_view = grouped(canary.rows if canary else (), lambda row: views.get(row.attack, "plug-ins"))
+    return " ".join(_shown(_SEEN_IN[view], rows) for view, rows in by_view.items())
+
+
+def _shown(where: str, rows: list[Row]) -> str:
+    """By the AUC, which few trials show far sooner than a bound on ε."""
+    measured = [(row.auc_interval, row.auc or 0, row) for row in rows if row.auc_interval]
+    if not measured:
+        return ""
+    (low, high), auc, row = max(measured, key=lambda found: found[1])
+    when = "over the run" if row.round is None else f"in round {row.round}"
+    figures = f"AUC {auc:.2f}, within {interval_text((low, high), 2)}, by {row.attack}"
+    if low > 0.5:
+        doubt = " That is the best of several rows, so a small excess over 0.5 may be chance." * (len(rows) > 1)
+        return f"{where} the sentence shows most {when} ({figures}).{doubt * (low < _CLEAR_AUC)}"
+    return f"{where} these trials cannot tell whether it is there (at best {figures}, {when})."
 
 
 def _question(title: str, rows: list[Row], result: Result) -> Question | None:

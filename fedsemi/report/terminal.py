@@ -15,8 +15,8 @@ from fedsemi.report import wording
 from fedsemi.report.choice import picks
 from fedsemi.report.comparison import Entry, caveats_of, configurations, sweep_entries
 from fedsemi.report.lead import Lead, headline_sentence
-from fedsemi.report.numbers import apart, digits_apart, floored, interval_text, number, p_text, percent
-from fedsemi.report.questions import observer_sentence, strongest, this_canary, unseen, worst_case
+from fedsemi.report.numbers import apart, digits_apart, duration, floored, interval_text, number, p_text, percent
+from fedsemi.report.questions import observer_sentence, secret_sentence, strongest, this_canary, unseen, worst_case
 from fedsemi.results.result import Plan, Result, Row, SweepPlan, SweepResult, Trace
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _CELL_HEADINGS = {
     "run's\nclaim": "",
     "run's\nε ≥": "",
     "test\nacc.": "",
+    "test\nperpl.": "",
 }
 
 
@@ -75,7 +76,9 @@ def print_plan(plan: Plan | SweepPlan) -> None:
     grid = Table.grid(padding=(0, 2))
     for name, value in (figures | plan.facts | plan.work).items():
         if name.endswith("_bytes"):
-            name, value = name.removesuffix("_bytes"), f"about {value / 2**30:.1f} GiB"
+            name, value = name.removesuffix("_bytes"), f"about {max(value / 2**30, 0.1):.1f} GiB"
+        elif name.endswith("_seconds"):
+            name, value = name.removesuffix("_seconds"), f"about {duration(value)}"
         grid.add_row(Text(name.replace("_", " ")), Text(_one_line(_value(value))))
     console.print(grid)
     for note in plan.notes:
@@ -153,6 +156,8 @@ def _print_run(console: Console, lead: Lead) -> None:
         "test accuracy": training.accuracy,
         "with the canaries": training.accuracy_with_canaries,
         "test loss": training.loss if training.accuracy is None else None,
+        "test perplexity": training.perplexity,
+        "before training": training.initial_perplexity,
     }
     if figures := [f"{name} {number(value, 3)}" for name, value in whole_run.items() if value is not None]:
         console.print(f"The whole run: {', '.join(figures)}.")
@@ -177,8 +182,11 @@ def _print_questions(console: Console, lead: Lead) -> None:
     if canary := this_canary(result):
         console.print(f"{canary.title}, seeing {wording.OBSERVERS[canary.best.observer]}:", style="bold")
         console.print(wording.canary_sentence(result.scenario, result.claim), style="dim")
+        if result.scenario.canary.kind == "text":
+            console.print(secret_sentence(result))
         if result.clients:
             console.print(_one_line(wording.clients_sentence(result)))
+        language = result.training.perplexity is not None
         rates, hits = list(canary.best.tpr_at_fpr or ()), any(row.tau_hit_rate is not None for row in canary.rows)
         rows = [
             [
@@ -186,13 +194,13 @@ def _print_questions(console: Console, lead: Lead) -> None:
                 *map(floored, (row.epsilon_gaussian, row.epsilon_ceiling)),
                 number(row.auc, 3),
                 *(number((row.tpr_at_fpr or {}).get(rate), 4) for rate in rates),
-                number(row.accuracy, 3),
+                number(row.perplexity, 1) if language else number(row.accuracy, 3),
                 *[number(row.tau_hit_rate, 3)] * hits,
             ]
             for row in canary.rows
         ]
         headings = ["round", "attack", "ε ≥", "Gaussian\nreading", "ceiling", "AUC", *_rate_headings(rates)]
-        _print_table(console, [*headings, "test\nacc.", *["names\nτ"] * hits], rows)
+        _print_table(console, [*headings, "test\nperpl." if language else "test\nacc.", *["names\nτ"] * hits], rows)
         if interval := interval_text(canary.best.auc_interval, 3):
             title = _one_line(wording.row_title(canary.best))
             console.print(f"The AUC of {title} is within {interval}, at {percent(result.confidence)} confidence.")
@@ -244,6 +252,7 @@ def _cell_figures(result: Result) -> dict[str, str]:
         "✗" * ("run" in result.refutes and not whole) + run_claim,
         run_lower,
         number(training.accuracy, 3),
+        number(training.perplexity, 1),
     )
     return dict(zip(_CELL_HEADINGS, texts, strict=True))
 

@@ -62,7 +62,7 @@ class FolderWorkspace:
         if blocks := store.missing(count):
             experiment = job.experiment()
             with self._progress.stage(title, sum(block.trials for block in blocks)) as advance:
-                for block, arrays in self._workers.run(experiment, blocks, job.threadsafe, ahead):
+                for block, arrays in self._workers.run(experiment, blocks, job.threadsafe, ahead, job.heavy):
                     store.save(block, arrays)
                     advance(block.trials)
         return store.read(count)

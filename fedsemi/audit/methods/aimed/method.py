@@ -83,7 +83,7 @@ class Aimed:
         assert step is not None
         folder, where = round_name(target.round or None), f"round {target.round}" if target.round else "the whole run"
         experiment, purpose = AimedPairs(step, target.aim, target.strata), "returning" if target.returning else "pairs"
-        job = Job(folder, purpose, lambda: experiment, pair_seconds(step), run.threadsafe)
+        job = Job(folder, purpose, lambda: experiment, pair_seconds(step), run.threadsafe, run.heavy)
         scores = workspace.complete(job, count, f"{count:,} aimed pairs in {where}", later * count)
         return Pairs(target.strata, scores["absent"], scores["present"], experiment.dimensions)
 
