@@ -111,6 +111,8 @@ class Ask:
     model: Model
     trains: bool
     seed: int
+    proximal_mu: float | None
+    """FedProx's, where the strategy sends one."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """fedsemi's own clients, for a user's strategy that comes without any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,7 +39,10 @@ class OwnClients:
         if not question.trains:
             return {}, {"eval_loss": loss, "num-examples": len(rows)}
         seat, rng = torch.tensor([client], device=system.device), Rng(system.device, question.seed, "own client")
-        trained = parameters + system.local.updates(parameters, shards, seat, rng)
+        local = (
+            system.local if question.proximal_mu is None else replace(system.local, proximal_mu=question.proximal_mu)
+        )
+        trained = parameters + local.updates(parameters, shards, seat, rng)
         return arrays_of(system.model, trained), {"train_loss": loss, "num-examples": len(rows)}
 
     @torch.no_grad()

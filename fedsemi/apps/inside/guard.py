@@ -106,7 +106,7 @@ class Guard:
                     self._read.add(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100
                 raise
 
-        os.stat = looking  # type: ignore[assignment]
+        os.stat = looking
 
     def record(self) -> dict[str, str]:
         """Of the user's own files, and not of their copies, which the app may have changed."""

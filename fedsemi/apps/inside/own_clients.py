@@ -1,7 +1,7 @@
 """fedsemi's own clients, as the app's process sees them. They train in fedsemi's process, which has torch loaded."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,16 +32,21 @@ class OwnClients:
         app.evaluate()(lambda message, context: self._reply(message, context, False))
         return app
 
-    def ask(self, model: Model, context: Context, trains: bool) -> tuple[Model, dict[str, Any]]:
+    def ask(
+        self, model: Model, config: Mapping[str, Any], context: Context, trains: bool
+    ) -> tuple[Model, dict[str, Any]]:
         if not shapes_of(self.model).items() <= shapes_of(model).items():
             raise AuditError(
                 f"Your strategy sent a client no record with the model's arrays, {shapes_of(self.model)}. "
                 "To audit it with clients of your own, use flower.client or flower.app."
             )
-        return self._ask(Ask(int(context.node_config["partition-id"]), model, trains, random.getrandbits(62)))
+        # As Flower's FedProx names it, in the Message API and in the legacy one.
+        mu = config.get("proximal-mu", config.get("proximal_mu"))
+        return self._ask(Ask(int(context.node_config["partition-id"]), model, trains, random.getrandbits(62), mu))
 
     def _reply(self, message: Message, context: Context, trains: bool) -> Message:
-        model, metrics = self.ask(arrays_of(record_in(message.content, shapes_of(self.model))), context, trains)
+        config = {key: value for record in message.content.config_records.values() for key, value in record.items()}
+        model, metrics = self.ask(arrays_of(record_in(message.content, shapes_of(self.model))), config, context, trains)
         content = RecordDict({"arrays": _record(model)} if trains else {})
         content["metrics"] = MetricRecord(metrics)
         return Message(content, reply_to=message)
@@ -55,15 +60,17 @@ class _LegacyClient(NumPyClient):
         return list(self._clients.model.values())
 
     def fit(self, parameters: Any, config: Any) -> Any:
-        model, metrics = self._asked(parameters, True)
+        model, metrics = self._asked(parameters, config, True)
         return list(model.values()), metrics.pop(WEIGHT_KEY), metrics
 
     def evaluate(self, parameters: Any, config: Any) -> Any:
-        _, metrics = self._asked(parameters, False)
+        _, metrics = self._asked(parameters, config, False)
         return metrics["eval_loss"], metrics[WEIGHT_KEY], {}
 
-    def _asked(self, parameters: Any, trains: bool) -> tuple[Model, dict[str, Any]]:
-        return self._clients.ask(dict(zip(self._clients.model, parameters, strict=False)), self._context, trains)
+    def _asked(self, parameters: Any, config: Any, trains: bool) -> tuple[Model, dict[str, Any]]:
+        return self._clients.ask(
+            dict(zip(self._clients.model, parameters, strict=False)), config, self._context, trains
+        )
 
 
 def _record(model: Model) -> ArrayRecord:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from fedsemi.core.mechanism import Memory, Release, Sums
 from fedsemi.core.settings import MAX_CLIENTS, Count, Problem, Table
-from fedsemi.core.training import Training
+from fedsemi.core.training import Sampling, Training
 from fedsemi.simulator.mechanisms.local import Local
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Distributed(Local):
 
     Options = DistributedOptions
     observers = ("models",)
-    samplings = ("fixed", "cyclic")
+    samplings: ClassVar[tuple[Sampling, ...]] = ("fixed", "cyclic")
 
     @classmethod
     def defaults(cls, training: Training) -> dict[str, Any]:
