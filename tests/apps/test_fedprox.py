@@ -29,7 +29,7 @@ def test_the_term_that_the_strategy_sends_shortens_the_step(run, tmp_path, api):
             "training": {"rounds": 1, "local_steps": 20, "learning_rate": 0.1},
             "privacy": {"mechanism": "none"},
         }
-        snapshots = run(scenario, {"audit.attacks": ["aimed"], "audit.pairs": 8}).folder / "snapshots"
+        snapshots = run(scenario, {"audit.attacks": ["aimed"], "audit.pairs": 10}).folder / "snapshots"
         before, after = (np.concatenate(list(load_file(path).values()), None) for path in sorted(snapshots.iterdir()))
         return np.linalg.norm(after - before)
 
