@@ -81,7 +81,8 @@ class AuditorsPreparation:
     def seconds(self) -> float:
         whole_run = self.run.from_start or self.sampled
         rounds = self.run.auditor.rounds if whole_run else len(self._released(Insertion((1,)))) - 1
-        return self.run.trial_seconds(rounds)
+        losses = any(view.observes == "losses" for _, _, view in self.attacks)
+        return self.run.trial_seconds(rounds) + losses * rounds * self.run.loss_seconds()
 
     def predicted_distances(self, advance: Callable[[], None]) -> dict[int, float]:
         distances = {}
