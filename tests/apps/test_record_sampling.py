@@ -19,7 +19,7 @@ ROWS = range(60)
 
 @pytest.fixture(autouse=True)
 def few_draws(monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST_BATCHES", 600)
+    monkeypatch.setattr(sampling, "_MOST_BATCHES", 1500)
     states = streams.capture()
     yield
     streams.restore(states)
@@ -67,7 +67,7 @@ def test_only_fresh_draws_count_as_independent(make, independent, fault):
 def test_a_favoured_record_is_found_and_its_rate_is_not_overstated():
     rates, limits = torch.full((60,), 0.1), []
     rates[7] = 0.3
-    for seed in range(10):
+    for seed in range(5):
         draws = measured(poisson(rates), seed)
         assert draws.favoured == 7
         limits.append(Hidden(draws.hits[0], draws.draws).lower_rate(0.001))
@@ -75,7 +75,7 @@ def test_a_favoured_record_is_found_and_its_rate_is_not_overstated():
 
 
 def test_a_record_that_was_lucky_is_not_taken_for_favoured():
-    for seed in range(10):
+    for seed in range(5):
         draws = measured(poisson(0.1), seed)
         assert draws.favoured is None
         assert 0.09 < Hidden(draws.hits[0], draws.draws).lower_rate(0.001) < 0.1

@@ -83,7 +83,7 @@ class ClientSteps:
                         used.add(place)
                         yield Draw(self.steps[number].round, Rate(draws.hits[0], draws.draws)), [number]
                 continue
-            reached, steps = 0, []
+            reached, steps = 0, list[int]()
             for number in numbers:
                 if not self.steps[number].probed or sources[number].places[0] > reached:
                     break

@@ -74,7 +74,7 @@ class _Ghost:
     def __init__(self, step: Step) -> None:
         self._loss, hooks, trained = step.ghost, step.ghost.module, set(step.optimizer.params)
         hooked = [one for one in hooks.iterate_submodules(hooks._module) if type(one) is nn.Linear]
-        layers = [layer for layer in hooked if layer.weight in trained]
+        layers: list[Any] = [layer for layer in hooked if layer.weight in trained]
         if not layers:
             raise AuditError(
                 "Under ghost clipping the canary enters at a linear layer, and your model trains none. Audit it with "
