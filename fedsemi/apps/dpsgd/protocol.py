@@ -72,6 +72,8 @@ class Fit:
     """Of a replay's batch: 1, unless the batch's size matters."""
     own_code: bool
     """Whether a step runs any, whose traces only a fork is sure to undo."""
+    backward: bool = False
+    """Whether a replay takes backward passes, as under ghost clipping."""
     leaves_traces: bool = False
     """Whether it does, so that each replay needs a fork of its own."""
     probe: int = 0

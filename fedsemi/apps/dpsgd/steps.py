@@ -16,7 +16,7 @@ from fedsemi.core.workspace import block_size_for
 
 # What a replay costs on an ordinary core, in seconds: by itself, for each tensor, and for each value in each row.
 _STEP_S, _TENSOR_S, _VALUE_S, _ROW_VALUE_S = 2e-4, 8e-5, 1e-8, 2e-9
-_FORK_S = 0.1
+_BACKWARD_S, _FORK_S = 2e-3, 0.1
 # The noise of two seeds is alike by so many standard errors only where part of it was drawn before the step.
 _ALIKE, _MOST_ALIKE = 5.0, 0.99
 # The chance that such noise is shorter than is allowed for.
@@ -45,7 +45,8 @@ class OptimiserStep:
     def seconds(self) -> float:
         rows = max(self.fit.rows, self.copies)
         values = self.fit.values * (_VALUE_S + rows * _ROW_VALUE_S)
-        return _STEP_S + _TENSOR_S * len(self.sizes) + values + _FORK_S * self.fit.leaves_traces
+        extra = _BACKWARD_S * self.fit.backward + _FORK_S * self.fit.leaves_traces
+        return _STEP_S + _TENSOR_S * len(self.sizes) + values + extra
 
     def batch_size(self, device_type: str) -> int:
         return min(block_size_for(2 * self.seconds), _LARGEST_BATCH)

@@ -91,7 +91,8 @@ class Replays:
                 f"{sum(entry.sizes)}."
             )
         longest, values = max(entry.longest(), _LEAST_GRADIENT), sum(one.numel() for one in entry.parameters)
-        return Fit(entry.sizes, values, _LONGER * longest, True, max(self._step.rows, 2), own_code=True)
+        rows, backward = max(self._step.rows, 2), bool(self._step.ghost)
+        return Fit(entry.sizes, values, _LONGER * longest, True, rows, own_code=True, backward=backward)
 
     def _fit(self) -> Fit:
         fit, packages = self._first_fit(), set[str]()
