@@ -179,6 +179,15 @@ def test_global_models_show_a_real_record_where_there_is_little_noise(audit):
 
 
 @pytest.mark.slow
+def test_a_legacy_client_with_engines_in_a_global_and_a_seed_on_import(run):
+    scenario = {"base": str(APP), "flower": {"strategy": "dpsgd_legacy:strategy", "client": "dpsgd_legacy:client_fn"}}
+    settings = {"training.rounds": 3, "data.clients": 2, "audit.rounds": [3], "audit.trials": 4, "audit.pairs": 300}
+    result = run(scenario, settings, size=DEFAULTS)
+    assert (result.verdict, kinds(result)) == ("not-refuted", {"fixed-seed", "neighbours"})
+    assert 0.7 * THREE_ROUNDS < result.epsilon_lower < THREE_ROUNDS == pytest.approx(result.claim.epsilon, abs=0.02)
+
+
+@pytest.mark.slow
 def test_actors_give_the_same_bound(audit):
     assert audit("Sound", {"compute.workers": 1}).epsilon_lower == audit("Sound").epsilon_lower
 

@@ -44,12 +44,10 @@ class Diagnosis:
 
     def findings(self, refuted: bool, bound: float) -> Iterator[Finding]:
         least = f"{math.floor(100 * bound) / 100:.2f}"
-        mechanism = list(self._mechanism(refuted))
-        causes = [*self._sampling(), *mechanism]
-        yield from self._accounting(least, refuted and not causes)
-        yield from causes
-        yield from self._seeds()
-        yield from self._neighbours()
+        causes, seeds = [*self._sampling(), *self._mechanism(refuted)], list(self._seeds())
+        # A seed that is set within a round refutes through the trials, whatever the accounting.
+        unexplained = refuted and not causes and not self._repeats_noise and bound > (self.claim.epsilon or 0)
+        yield from (*self._accounting(least, unexplained), *causes, *seeds, *self._neighbours())
 
     @property
     def doubt(self) -> str | None:

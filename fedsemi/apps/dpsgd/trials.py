@@ -40,11 +40,13 @@ class RecordTrials:
 
     @classmethod
     def of(cls, app: App, round_: int, host: int, index: int, cut: bool, rate: float) -> "RecordTrials":
-        way = Way(live=True, sends_weights=app.survey.sends_weights, record=RealRecord(index, "always", cut))
-        always, sendings = AppRound(app, round_, 1, way), [(Sending(host), 0)]
-        (present,) = always.play(sendings)
-        if present.failure and cut:
-            return cls.of(app, round_, host, index, False, rate)
+        """Code may need what earlier rounds left outside `context.state`, or whole batches."""
+        sendings = [(Sending(host), 0)]
+        for live, is_cut in dict.fromkeys([(False, cut), (True, cut), (True, False)]):
+            way = Way(live=live, sends_weights=app.survey.sends_weights, record=RealRecord(index, "always", is_cut))
+            always = AppRound(app, round_, 1, way)
+            if not (present := always.play(sendings)[0]).failure:
+                break
         absent = _with(always, "absent").settled(Sending(host), 1)
         direction = np.nan_to_num(present.steps - replace(absent, fresh=False).play(sendings)[0].steps)[0]
         return cls(absent, host, rate, unit(direction) if direction.any() else direction)

@@ -20,6 +20,8 @@ _CUT_ROWS = 2
 
 
 class RecordReplayer(Replayer, Listener):
+    """Every client trains in the replayed round. Before it, they do only if the start is `live`."""
+
     def __init__(
         self, process: Process, session: Session, installed: Install, stored: StoredReplies, start: Start
     ) -> None:
@@ -33,8 +35,10 @@ class RecordReplayer(Replayer, Listener):
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         (sending, audited), progress = self._sending, self._progress
         client = Client(self.session, self._survey, self._stored, self._start.way, message, context, function)
-        if not (sending and audited and progress and trains(message.metadata.message_type)):
+        if not trains(message.metadata.message_type):
             return client.recalled(client.partition)
+        if not (sending and audited and progress):
+            return function(message, context) if self._start.way.live else client.recalled(client.partition)
         self._record = record = progress.job.way.record
         self._holds = bool(record and record.presence != "absent" and client.partition == sending.host)
         try:
