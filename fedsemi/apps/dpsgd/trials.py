@@ -18,7 +18,7 @@ from fedsemi.diagnosis.replayed import Sending, Vector
 # A trial trains every client of a round, on batches of two rows. All trials get so many such steps, where starting a
 # client counts as twenty: about a third of the time of 3,000 steps on full batches.
 _STEPS, _START_STEPS = 3000, 20
-# With a model of no more values than this, steps are so quick that trials get four times as many.
+# With a model of no more values than this, steps are so quick that the least trials may take four times as many.
 _FEW_VALUES, _QUICKER = 10_000, 4
 _MOST_TRIALS, LEAST_TRIALS = 64, 8
 BLOCK = 4
@@ -26,8 +26,9 @@ BLOCK = 4
 
 def affordable_trials(first: FirstTraining, rounds: int) -> int:
     """For each side. On top of their steps they get about the time of one run."""
-    steps = _STEPS * (_QUICKER if first.values <= _FEW_VALUES else 1)
-    return min(steps // (2 * first.cohort * (first.steps + _START_STEPS)) + rounds, _MOST_TRIALS)
+    trials = _STEPS / (2 * first.cohort * (first.steps + _START_STEPS))
+    least = min(_QUICKER * trials + rounds, LEAST_TRIALS) if first.values <= _FEW_VALUES else 0
+    return int(np.clip(trials + rounds, least, _MOST_TRIALS))
 
 
 @dataclass(frozen=True, eq=False)
