@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 import time
+from collections.abc import Sequence
 from itertools import islice
 from typing import NoReturn
 
@@ -11,6 +12,7 @@ import numpy as np
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
+from fedsemi.apps.dpsgd.protocol import FirstTraining
 from fedsemi.apps.inside.claims import implied_nodes, watch_claims
 from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.records import copied, copied_message, flat, same_model, shapes_of, weight_in
@@ -29,16 +31,27 @@ _LEAST_UNSEEN, _MOST_PARTITIONS = 16, 256
 class Inspector(Leaving):
     """Where a loop of Flower's says how long it runs, no client trains. Otherwise one does, for all."""
 
-    def __init__(self, process: Process, session: Session) -> None:
+    def __init__(self, process: Process, session: Session, records: bool) -> None:
+        """With `records`, one also does where the app imports Opacus."""
         super().__init__(process, session)
         self._claims, self._stored, self._releases = watch_claims(), StoredReplies(), 0
-        self._staged = False
+        self._staged, self._records, self._cohort = False, records, 1
+        self._with_opacus: FirstTraining | None = None
+
+    def cohort_drawn(self, partitions: Sequence[int]) -> None:
+        self._cohort = max(self._cohort, len(partitions))
 
     def answered(self, reply: Message) -> None:
         self._staged |= trains(reply.metadata.message_type) and not self.session.trained
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         session, kind = self.session, message.metadata.message_type
+        if self._records and trains(kind) and session.round and "opacus" in sys.modules:
+            from fedsemi.apps.inside.dpsgd.inspection import FirstCall
+
+            self._records, first = False, FirstCall()
+            self._stored.add(kind, 0, 0, Entry.recorded(copied_message(message), context, function)[0])
+            self._with_opacus = first.found(self._cohort)
         if trains(kind) and session.round and (session.federation.rounds or (session.planned or 0) > 1):
             self._report(session.federation.rounds or session.planned or 0)
         if session.round and (entry := self._stored.entry(kind, 0, 0)):
@@ -63,10 +76,15 @@ class Inspector(Leaving):
         strategy = type(session.strategy).__name__ if session.strategy else "a loop of its own"
         nodes = implied_nodes(session.strategy, session.federation.nodes)
         dear = not session.looped or self._staged or parameters > _MANY_PARAMETERS
-        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, self.process.guard.record()))
+        opacus = "opacus" in sys.modules, self._with_opacus
+        reads = self.process.guard.record()
+        self.process.leave(Inspection(rounds, parameters, strategy, claim, nodes, dear, reads, *opacus))
 
 
 class Trainer(Leaving):
+    examines = True
+    """Whether the train function is called again after the run, to see what it does with an update."""
+
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
         self._stored, self._calls = StoredReplies(), list[Call]()
@@ -147,7 +165,7 @@ class Trainer(Leaving):
         unseen = (
             one for one in range(min(session.federation.nodes, _MOST_PARTITIONS)) if one not in stored.entries[kind]
         )
-        for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4)]:
+        for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4) * self.examines]:
             stored.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
         latest = {one: rounds[max(rounds)] for one, rounds in sorted(stored.entries[kind].items())[:_MOST_PARTITIONS]}
         latest = {partition: entry for partition, entry in latest.items() if entry.trained}
@@ -155,7 +173,7 @@ class Trainer(Leaving):
         sends_weights = own or as_weights <= as_changes
         lengths = {partition: norm(entry.update(sends_weights)) for partition, entry in latest.items()}
         function, seeded = TrainFunction(longest=max(lengths.values())), frozenset[str]()
-        if not own:
+        if self.examines and not own:
             function, seeded = examination.of(lengths, sends_weights)
         layout = _layout(self._first, list(latest.values()), sends_weights)
         stored.keep_generators(seeded)
@@ -184,6 +202,9 @@ class Trainer(Leaving):
             downloads=guard.downloads(),
             seconds=time.process_time(),
         )
+        self._leave(survey)
+
+    def _leave(self, survey: Survey) -> NoReturn:
         self.process.leave(survey)
 
     def _stop(self, text: str) -> NoReturn:
@@ -210,14 +231,4 @@ def _layout(model: Model, entries: list[Entry], sends_weights: bool) -> Layout:
         if moved != floats.keys():
             moved |= {name for name, update in entry.update(sends_weights).items() if update.any()}
     shapes = {name: values.shape for name, values in floats.items() if name in moved} or shapes_of(floats)
-    sizes = np.array([math.prod(shape) for shape in shapes.values()])
-    most = next(
-        most for most in 2 ** np.arange(15, -1, -1) if sizes.clip(max=most).sum() <= _MOST_COORDINATES or most < 2
-    )
-    picked = {}
-    for name, size in zip(shapes, sizes.tolist(), strict=True):
-        if size > most and sizes.sum() > _MOST_COORDINATES:
-            # The first coordinates show draws that tensors share, and the scattered ones a fault in any part.
-            scattered = np.random.default_rng(size).choice(size - most // 2, most - most // 2, replace=False)
-            picked[name] = np.concatenate([np.arange(most // 2), most // 2 + np.sort(scattered)])
-    return Layout(shapes, picked)
+    return Layout.sampled(shapes, _MOST_COORDINATES)
