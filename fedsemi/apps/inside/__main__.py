@@ -1,5 +1,6 @@
 """The root process. It outlives all that it forks, and when fedsemi's end of its line closes, it ends them."""
 
+import compileall
 import ctypes
 import gc
 import os
@@ -33,7 +34,7 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
     code, installed = pickle.loads((scratch / "code").read_bytes()), None
     gc.disable()
     speed_up_flower()
-    import_libraries(code)
+    modules = import_libraries(code)
     process = Process(code, scratch, line, _frozen(None))
     while True:
         request = line.recv()
@@ -41,6 +42,10 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
             installed = request, pickle.loads(request.survey.stored)
             process.downloads = request.survey.downloads
             process.shared_copy = None if request.survey.writes else process.new_copy()
+            if process.shared_copy:
+                # Or every start of the app would compile them again.
+                for module in modules:
+                    compileall.compile_file(process.shared_copy.of(module), quiet=2)
         elif isinstance(request, list):
             import_installed(request, code)
             process.held = _frozen(process.held)

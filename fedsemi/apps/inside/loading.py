@@ -28,9 +28,9 @@ from fedsemi.core.usercode import imports_in, users_traceback
 _DEFAULT_ROUNDS = 3
 
 
-def import_libraries(code: Code) -> None:
-    """Those that the app's modules name, so that no start of the app has to import them."""
-    contents, seen = code.contents, set()
+def import_libraries(code: Code) -> list[Path]:
+    """Those that the app's modules name, so that no start of the app has to import them. Gives those modules."""
+    contents, seen, modules = code.contents, set(), []
     pending = [spec.partition(":")[0] for spec in code.specs if spec not in code.pickled]
     while pending:
         if not (name := pending.pop()) or name in seen:
@@ -41,7 +41,9 @@ def import_libraries(code: Code) -> None:
         for path, package in ((stem / "__init__.py", name), (Path(f"{stem}.py"), name.rpartition(".")[0])):
             if path in contents.files:
                 pending += imports_in(contents.files[path], package)
+                modules.append(path)
     import_installed(sorted(seen), code)
+    return modules
 
 
 def import_installed(names: list[str], code: Code) -> None:

@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain, compress, filterfalse
 from types import FrameType
 from typing import Any
 
@@ -99,16 +100,16 @@ class Held:
 def _generators() -> Iterator[Any]:
     torch = sys.modules.get("torch")
     kinds = (np.random.BitGenerator, np.random.RandomState, random.Random, *([torch.Generator] if torch else []))
-    objects, verdicts = gc.get_objects(), dict[type, bool]()
+    objects, found = gc.get_objects(), list[Any]()
     # The collector does not list a torch generator, nor a tuple of nothing else.
     pending = [*objects, *gc.get_referents(*objects), *_locals(sys._getframe())]
-    found = []
-    for item in pending:
-        if type(item) is tuple:
-            pending += () if gc.is_tracked(item) else item
-        elif (verdict := verdicts.get(type(item))) or verdict is None:
-            verdicts[type(item)] = issubclass(type(item), kinds) and not issubclass(type(item), random.SystemRandom)
-            found += [item] * verdicts[type(item)]
+    # Every fresh start of the app comes through here, so no line of Python runs for each object.
+    while pending:
+        types = list(map(type, pending))
+        wanted = {kind for kind in set(types) if issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)}
+        found += compress(pending, map(wanted.__contains__, types))
+        tuples = compress(pending, map({tuple}.__contains__, types))
+        pending = list(chain.from_iterable(filterfalse(gc.is_tracked, tuples)))
     # A RandomState seeds its own bit generator.
     legacy = [one for one in (_NUMPY, *found) if isinstance(one, np.random.RandomState)]
     covered = set(map(id, (*_globals().values(), *(one._bit_generator for one in legacy))))

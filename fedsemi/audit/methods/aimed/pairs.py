@@ -37,7 +37,9 @@ class AimedPairs:
 
     def run(self, first: int, count: int, rng: Rng) -> dict[str, Tensor]:
         size, replay, coordinates = self.dimensions, rng.child("replay"), self.aim.coordinates(rng.device)
-        views = self.step.views(None, count, replay)
+        # With one stratum the canary is uniform around any axis, which saves the first replay.
+        aims = len(self.strata.edges) > 2
+        views = self.step.views(None, count, replay) if aims else rng.child("axis").normal(count, sum(self.step.sizes))
         if self.on_absent:
             self.on_absent(views)
         absent = self.strata.draw(first, rng.child("tail").uniform(count).cpu().numpy())

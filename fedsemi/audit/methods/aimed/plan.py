@@ -138,10 +138,11 @@ class Planner:
 
     def _scan(self, rounds: list[int], aim: Aim) -> tuple[list[int], np.ndarray]:
         run, rng = self.run, self.run.auditor.rng("scan")
-        seconds = pair_seconds(run.step(rounds[len(rounds) // 2], self.observer, True))
+        step = run.step(rounds[len(rounds) // 2], self.observer, True)
+        seconds = pair_seconds(step)
         pairs = _SCAN_PAIRS if _SCAN_PAIRS * seconds * len(rounds) < _DEFAULT_SECONDS / 4 else _DEAR_SCAN_PAIRS
         # A large model's vectors do not shorten the scan below the pairs that are counted.
-        allowed = max(_SCAN_SECONDS, _LEAST_DEFAULT_PAIRS * 3 * SECONDS_PER_VALUE * run.auditor.dimensions)
+        allowed = max(_SCAN_SECONDS, _LEAST_DEFAULT_PAIRS * 3 * SECONDS_PER_VALUE * sum(step.sizes))
         reach = int(np.clip(allowed / (pairs * seconds), 1, len(rounds)))
         rounds, found = [rounds[at] for at in np.linspace(0, len(rounds) - 1, reach).round().astype(int)], []
         with self.workspace.stage(f"Scanning {len(rounds):,} rounds", len(rounds)) as advance:
