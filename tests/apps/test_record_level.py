@@ -27,6 +27,7 @@ TRAPS = {
     "NewDataEachRound": {},
     "DrawnInAdvance": {"privacy.epsilon": THREE_ROUNDS},
     "SampledClients": {"privacy.epsilon": SEEN_TURNS, "data.clients": 4, "training.rounds": 8},
+    "SamplesByHand": {},
     "Lipschitz": {"privacy.epsilon": THREE_ROUNDS},
 }
 
@@ -110,6 +111,7 @@ def test_a_public_rate_and_divisor_leave_no_finding(audit):
     [
         ("CalibratedForOneRound", "refuted", "accounting", "ε = 2.00 over 5 steps, and a client takes 15"),
         ("Weighted", "refuted", "sampling", "favours one record"),
+        ("Oversampled", "refuted", "sampling", "favours one record"),
         ("HigherRate", "refuted", "sampling", "its accountant is told 0.2"),
         ("Shuffled", "inconclusive", "sampling", "fixed size"),
         ("OldLoader", "inconclusive", "sampling", "fixed size"),
@@ -136,7 +138,14 @@ def test_shuffling_is_no_fault_where_the_claim_does_not_count_on_sampling(audit)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "words"),
-    [("LiveBatchNorm", "'0.running_mean'"), ("OwnBatches", "no DataLoader"), ("RandomSplit", "changes between rounds")],
+    [
+        ("LiveBatchNorm", "'0.running_mean'"),
+        ("OwnBatches", "no DataLoader"),
+        ("RandomSplit", "at random"),
+        ("SamplesByHand", "at random"),
+        ("KeepsSomeRecords", "changes between rounds"),
+        ("TrainsOnAfterwards", "other than by the steps"),
+    ],
 )
 def test_what_replays_cannot_see_is_not_cleared(audit, variant, words):
     result = audit(variant)

@@ -26,7 +26,7 @@ def few_draws(monkeypatch):
 
 
 def measured(sampler, seed=0):
-    return sampling.Sampling(sampler, len(ROWS), (seed,), streams.reseed).draws(shift=1.0)
+    return sampling.Sampling(sampler, np.array(ROWS), (seed,), streams.reseed).draws(shift=1.0)
 
 
 def poisson(rate):

@@ -19,16 +19,44 @@ _DIGITS = 4
 _LARGEST_SHIFT = 20.0
 # Data sets that share this many of their records are much the same.
 _OVERLAP = 0.5
+# Past the error of a measured rate or shift.
+CLEARLY = 1.05
 
 
 @dataclass(frozen=True)
 class ClientSteps:
     steps: Sequence[ScannedStep]
+    started_with: tuple[Records | None, Records | None] = None, None
+    """The data of its first step in two fresh starts."""
+
+    @cached_property
+    def is_a_sample(self) -> bool:
+        """Whether its data is itself drawn at random, so that no record is certain to be in it.
+
+        Data that is random, but the same in every round, is the client's own.
+        """
+        (first, second), known = self.started_with, [(step, step.source) for step in self.steps if step.source]
+        several = len({source.records.key for _, source in known}) > 1
+        counts_on_more = any(
+            step.accounted_rate and CLEARLY * step.accounted_rate < one.draws.rate for step, one in known
+        )
+        if not first or not second or first.key == second.key:
+            return several and counts_on_more
+        once = len({step.round for step in self.steps}) == 1
+        return several or (once and (counts_on_more or _overlap(first, second) > 0))
+
+    @cached_property
+    def recurs(self) -> bool:
+        """Whether two of its data sets share a record."""
+        distinct = {source.records.key: source.records.digests for source in self.measured.values()}.values()
+        return len(frozenset[bytes]().union(*distinct)) < sum(map(len, distinct))
 
     @cached_property
     def measured(self) -> dict[int, Source]:
         """By step. Data that keeps changing may be a sample itself, unless `make_private` was given it."""
         sources = {number: step.source for number, step in enumerate(self.steps) if step.source}
+        if self.is_a_sample:
+            return {}
         several = len({source.records.key for source in sources.values()}) > 1
         return {number: source for number, source in sources.items() if source.declared or not several}
 

@@ -9,21 +9,19 @@ from functools import cached_property
 import numpy as np
 
 from fedsemi.apps.dpsgd.claims import last_of, reported_by
-from fedsemi.apps.dpsgd.draws import ClientSteps
+from fedsemi.apps.dpsgd.draws import CLEARLY, ClientSteps
 from fedsemi.apps.dpsgd.protocol import NO_CLIENT, Opening, ScannedStep, Source, Watched
 from fedsemi.core.grouping import grouped
 from fedsemi.core.records import Claim, Finding
 from fedsemi.stats.accounting import GaussianReleases
 
-# Past the error of any measurement here.
-_CLEARLY = 1.05
 # Where fewer of a client's steps than this share are composed, the audit says little of the run.
 _ENOUGH = 0.9
 _UNLIKELY = 1e-6
-_FIX_SAMPLING = "Train on the loader that make_private returns, with poisson_sampling=True, or account for no sampling."
+_FIX_SAMPLING = "List each record once, and train on the loader that make_private returns, with poisson_sampling=True."
 _SAMPLERS = {
-    "favours": "Your sampler favours one record: a batch holds it {rate:.3g} times on average",
-    "repeats": "Your sampler draws with replacement, so a batch may hold a record several times",
+    "favours": "Your sampler or data set favours one record: a batch holds it {rate:.3g} times on average",
+    "repeats": "A batch may hold a record several times: it is drawn with replacement, or listed more than once",
     "fixed-size": "Your batches have a fixed size, as shuffled ones do",
     "reseeded": "Your sampler draws the same batches in several epochs, as when its seed is set in each round",
     "scheduled": "Your batches are not seen to be drawn afresh in each step",
@@ -56,14 +54,21 @@ class Diagnosis:
             name, round_ = next(iter(self.watched.unprotected.items()))
             return (
                 f"In round {round_} a client changed {name!r} other than by the steps of an Opacus optimiser, which "
-                "are all that this audit replays. If its records took part in that, no ε holds. Step only the "
-                "optimiser that make_private returns, on every client, and keep frozen batch norms in eval mode."
+                "are all that this audit replays. If its records took part in that, no ε holds. Change weights only "
+                "through the optimiser that make_private returns, keep frozen batch norms in eval mode, and compress "
+                "replies in a mod."
+            )
+        if self.client.is_a_sample:
+            return (
+                "A client's data is drawn or changed at random before a DataLoader gets it, so how often a step holds "
+                "a record cannot be measured. Give make_private the same data in each round, and let its loader sample."
             )
         if len(measured) < _ENOUGH * len(steps):
             return (
-                f"Of a client's {len(steps):,} steps, {len(steps) - len(measured):,} were on batches that came from no "
-                "DataLoader over its data, so how often they hold a record cannot be measured, and they are left out. "
-                "Iterate over the loader that make_private returns."
+                f"Of a client's {len(steps):,} steps, {len(steps) - len(measured):,} are left out: their rows came "
+                "from no DataLoader over its data, or were more or fewer than its batch, so how often they hold a "
+                "record cannot be measured. Step on the batches of make_private's loader as they come. Where a "
+                "record gives several rows, each is clipped alone, and the accountant's ε does not hold."
             )
         if not all(step.fit.clipped for step in steps):
             return (
@@ -72,7 +77,7 @@ class Diagnosis:
             )
         if self._repeats_noise:
             return "Several steps draw the same noise, which replays of one step cannot show. See the findings."
-        if self.round is None and len(self._same) < _ENOUGH * len(steps) and self._data_may_recur:
+        if self.round is None and len(self._same) < len(measured) and self.client.recurs:
             return (
                 f"A client's data changes between rounds, so only {len(self._same):,} of its {len(steps):,} steps are "
                 "known to be on the same records, and only those are composed. Load the same data in each round."
@@ -85,20 +90,16 @@ class Diagnosis:
             f"The audit is of a record on partition {self.host}, which seemed to leak most. That client takes "
             f"{len(steps):,} steps in {_counted(rounds, 'round')}."
         )
-        if self.round is None and len(self._same) < len(self.client.measured) and not self._data_may_recur:
+        if self.round is None and len(self._same) < len(self.client.measured) and not self.client.recurs:
             yield f"It trains on other records in other rounds, so only {len(self._same):,} steps are composed."
+        if any(len(source.records.digests) < source.records.size for source in self._same.values()):
+            yield "Some of its records are equal. If they are copies of one, the claim is for each copy alone."
         if not all(step.probed for step in steps):
             yield "Its optimiser runs code of your own, so each probe takes a fork, and only some steps are composed."
 
     @cached_property
     def _same(self) -> dict[int, Source]:
         return self.client.on_same_records(self.round)
-
-    @property
-    def _data_may_recur(self) -> bool:
-        """Data that is drawn or changed at random may be the same people's in every round."""
-        first, second = self.openings
-        return len(self.client.overlapping) > len(self._same) or first.records != second.records
 
     def _accounting(self, least: str, unexplained: bool) -> Iterator[Finding]:
         if self.claim.covers != "run" or self.claim.epsilon is None:
@@ -139,13 +140,13 @@ class Diagnosis:
         number = max(self._same, key=lambda number: (bool(self._same[number].draws.fault), self._excess(number)))
         draws, told = self._same[number].draws, steps[number].accounted_rate
         fault = draws.fault or ("reseeded" if self._repeats_batches else None)
-        if not fault and self._excess(number) <= _CLEARLY:
+        if not fault and self._excess(number) <= CLEARLY:
             return
         probed = [at for at in self._same if steps[at].probed]
         if not probed or not math.isfinite(exact := self.shift_at(probed[0])):
             return
         scanned = np.array([_shift(steps[at]) for at in probed])
-        shift = exact * float(np.sqrt(np.mean(scanned**2))) / max(scanned[0], 1e-9) / _CLEARLY**0.5
+        shift = exact * float(np.sqrt(np.mean(scanned**2))) / max(scanned[0], 1e-9) / CLEARLY**0.5
         if not fault:
             spent = GaussianReleases(1 / max(shift, 1e-6), len(self._same), min(draws.rate, 1.0))
             cause = f"Your sampler draws a record at a rate of {draws.rate:.3g}, and its accountant is told {told:.3g}."
@@ -172,9 +173,9 @@ class Diagnosis:
         if not step.fit.clipped:
             message = "A record's gradient is not clipped: one eight times as long moves the model that much further."
             yield Finding(kind="sensitivity", message=f"{message} Lower max_grad_norm to about the gradients' length.")
-        elif refuted and (shift := self.shift_at(number)) * (step.setting or 1) > _CLEARLY:
+        elif refuted and (shift := self.shift_at(number)) * (step.setting or 1) > CLEARLY:
             length, meant = step.probed.sensitivity, step.clip_setting
-            if length > _CLEARLY * meant:
+            if length > CLEARLY * meant:
                 yield Finding(
                     kind="sensitivity",
                     message=f"A record's gradient is clipped to a length of {length:.3g}, and the noise is sized for "

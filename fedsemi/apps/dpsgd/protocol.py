@@ -160,7 +160,7 @@ class Opening:
     """A client's first step in a fresh start."""
 
     noise: bytes | None
-    records: str | None
+    records: Records | None
     batch: tuple[int, ...] = ()
 
 

@@ -13,7 +13,7 @@ from fedsemi.apps.attendance import Attendance, lower_rate
 from fedsemi.apps.dpsgd.claims import host_of
 from fedsemi.apps.dpsgd.draws import ClientSteps, in_quietest_turns, leak_by_round
 from fedsemi.apps.dpsgd.findings import Diagnosis
-from fedsemi.apps.dpsgd.protocol import Watched
+from fedsemi.apps.dpsgd.protocol import Opening, Watched
 from fedsemi.apps.dpsgd.steps import OptimiserStep
 from fedsemi.apps.dpsgd.trials import BLOCK, RecordTrials
 from fedsemi.apps.protocol import Follow, Open, Start, Way
@@ -106,17 +106,12 @@ class RecordRun(TrainingRun):
     # Findings
 
     def assessment(self, refuted: bool, rounds: list[int], bound: float) -> Assessment:
-        way = Way(sends_weights=self.app.survey.sends_weights)
-        first, second = (
-            self._answer(Open(Start((self.app.seed, "seeds", start), way, None, True), self._host, 1))
-            for start in range(2)
-        )
         round_ = rounds[0] if self.claim.covers == "round" else None
 
         def shift_at(number: int) -> float:
             return self.step_number(number).shift(self.auditor.rng("shift"))
 
-        found = Diagnosis(self.claim, self.watched, self._host, self._client, round_, (first, second), shift_at)
+        found = Diagnosis(self.claim, self.watched, self._host, self._client, round_, self._openings, shift_at)
         notes = list(found.notes())
         if self._seats:
             notes.append("Clients are drawn at random, so only the turns that one is likely to have are composed.")
@@ -139,11 +134,18 @@ class RecordRun(TrainingRun):
             with self.workspace.stage(f"Scanning the {len(real.rounds):,} steps of one client"):
                 steps = self._answer(follow := Follow(start, self._host, len(real.rounds)))
             if [(one.round, one.setting) for one in steps] == list(zip(real.rounds, real.settings, strict=True)):
-                return follow, ClientSteps(steps)
+                return follow, ClientSteps(steps, (self._openings[0].records, self._openings[1].records))
         raise AuditError(
             f"Run again with the same seeds, your code takes other steps on partition {self._host}, so they cannot be "
             "replayed. Make its rounds, steps and noise multipliers independent of the clock and of outside files."
         )
+
+    @cached_property
+    def _openings(self) -> tuple[Opening, Opening]:
+        way = Way(sends_weights=self.app.survey.sends_weights)
+        starts = (Start((self.app.seed, "seeds", start), way, None, True) for start in range(2))
+        first, second = (self._answer(Open(start, self._host, 1)) for start in starts)
+        return first, second
 
     def _answer(self, follow: Follow) -> Any:
         return self.app.paused_runs.answer(follow, f"another start, for the steps of partition {self._host}")

@@ -264,6 +264,21 @@ class SampledClients(Silent):
     fraction = 0.25
 
 
+class SamplesByHand(Sound):
+    """One step a round, on a secret Poisson sample that make_private takes for all the data."""
+
+    options = {"poisson_sampling": False, "loss_reduction": "sum"}
+
+    def loader(self):
+        drawn = (torch.rand(self.rows) < 0.2).nonzero().flatten().tolist()
+        return DataLoader(Subset(self.data(), drawn), self.rows)
+
+    def private(self, engine, **given):
+        module, optimizer, loader = super().private(engine, **given)
+        optimizer.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=0.2))
+        return module, optimizer, loader
+
+
 class Lipschitz(Silent):
     """No gradient is longer than 2, and nothing clips."""
 
@@ -342,6 +357,27 @@ class SeedsSampler(Sound):
 class RandomSplit(Sound):
     def data(self):
         return Subset(super().data(), torch.randperm(self.rows)[:80].tolist())
+
+
+class Oversampled(Sound):
+    def data(self):
+        return Subset(super().data(), [*range(80), *[0] * 20])
+
+
+class KeepsSomeRecords(Restarted):
+    rows = 1000
+
+    def data(self):
+        return Subset(super().data(), [*range(10), *range(100 * self.round, 100 * self.round + 90)])
+
+
+class TrainsOnAfterwards(Sound):
+    def trained(self, arrays):
+        model, (features, labels) = self.network(), self.data().tensors
+        model.load_state_dict(super().trained(arrays))
+        nn.functional.cross_entropy(model(features), labels).backward()
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+        return model.state_dict()
 
 
 class Quiet(Silent):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Subset
 
 from fedsemi.apps.dpsgd.protocol import Records
 from fedsemi.apps.protocol import Name
@@ -33,6 +35,19 @@ class Contents:
             # An augmentation then changes a record in the same way whenever it is read.
             self._reseed(("record",))
         return _hash(list(_parts(self._dataset[index])))
+
+
+def record_numbers(dataset: Any) -> NDArray[np.intp]:
+    """By index, from 0 up. A Subset or a ConcatDataset may list one record several times."""
+    return np.unique(_origins(dataset, {}), return_inverse=True)[1]
+
+
+def _origins(dataset: Any, starts: dict[int, int]) -> NDArray[np.int64]:
+    if type(dataset) is Subset:
+        return _origins(dataset.dataset, starts)[np.asarray(dataset.indices, np.intp)]
+    if type(dataset) is ConcatDataset:
+        return np.concatenate([_origins(part, starts) for part in dataset.datasets])
+    return starts.setdefault(id(dataset), len(starts) << 40) + np.arange(len(dataset), dtype=np.int64)
 
 
 def _parts(item: Any) -> Iterator[bytes]:

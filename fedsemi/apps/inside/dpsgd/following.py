@@ -14,7 +14,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from fedsemi.apps.dpsgd.protocol import Draws, Fit, Opening, Records, ScannedStep, Source
 from fedsemi.apps.inside import streams
 from fedsemi.apps.inside.dpsgd.accountants import Accountants
-from fedsemi.apps.inside.dpsgd.datasets import Contents
+from fedsemi.apps.inside.dpsgd.datasets import Contents, record_numbers
 from fedsemi.apps.inside.dpsgd.forks import in_fork
 from fedsemi.apps.inside.dpsgd.replay import Replays
 from fedsemi.apps.inside.dpsgd.sampling import Sampling
@@ -97,7 +97,7 @@ class _Opener(_Follower):
 
     def _host_steps(self, step: Step) -> NoReturn:
         noise = Replays(step, self.process.held).own_noise()
-        records = Contents(step.batches[0].dataset, self._reseeder()).key if step.batches else None
+        records = Contents(step.batches[0].dataset, self._reseeder()).records() if step.batches else None
         self.process.leave(Opening(noise, records, _first_records(step)))
 
     def ended(self) -> NoReturn:
@@ -151,7 +151,9 @@ class _Scanner(_Follower):
         def measure() -> tuple[str, Records | None, str, Draws | None]:
             reseed = self._reseeder()
             contents = Contents(batch.dataset, reseed)
-            sampling = Sampling(batch.sampler, len(batch.dataset), (*self._job.start.name, "sampler"), reseed)
+            sampling = Sampling(
+                batch.sampler, record_numbers(batch.dataset), (*self._job.start.name, "sampler"), reseed
+            )
             records = None if contents.key in self._records else contents.records()
             return contents.key, records, sampling.key, None if sampling.key in self._draws else sampling.draws(shift)
 

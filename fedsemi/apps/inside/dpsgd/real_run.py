@@ -1,6 +1,6 @@
 """The app's real run, with its training watched."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -10,13 +10,14 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from fedsemi.apps.dpsgd.protocol import NO_CLIENT, Reported, Training, Watched
 from fedsemi.apps.inside.dpsgd.accountants import Accountants
+from fedsemi.apps.inside.dpsgd.provenance import Provenance
 from fedsemi.apps.inside.dpsgd.replay import Replays
 from fedsemi.apps.inside.dpsgd.watch import Batch, Listener, Step, Watch
 from fedsemi.apps.inside.launch import Process
-from fedsemi.apps.inside.records import arrays_of, record_in, shapes_of
+from fedsemi.apps.inside.records import arrays_of, record_in
 from fedsemi.apps.inside.session import Session, trains
 from fedsemi.apps.inside.training_run import Trainer
-from fedsemi.apps.protocol import Model, Survey
+from fedsemi.apps.protocol import Survey
 from fedsemi.stats.grouping import worth_of
 
 # The first step of so many clients is replayed. The others are taken to do what their settings say.
@@ -51,19 +52,25 @@ class WatchedTrainer(Trainer, Listener):
     def __init__(self, process: Process, session: Session) -> None:
         super().__init__(process, session)
         self._watched, self._partition, self._clients = Watched(), NO_CLIENT, dict[int, _Client]()
-        self._watch, self._stepped = Watch(self), set[Any]()
+        self._watch, self._provenances = Watch(self), defaultdict[int, Provenance](Provenance)
         Accountants(self._watched.answers, self._note)
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
-        received = arrays_of(record_in(message.content))
-        self._partition, self._stepped = int(context.node_config["partition-id"]), set()
+        self._partition = int(context.node_config["partition-id"])
+        provenance = self._provenances[self._partition]
+        provenance.begin(arrays_of(record_in(message.content)))
         reply = super().reply(message, context, function)
         if trains(message.metadata.message_type) and reply.has_content():
-            for name in self._unprotected(received, arrays_of(record_in(reply.content, shapes_of(received)))):
+            replied = (array for record in reply.content.array_records.values() for array in arrays_of(record).items())
+            for name in provenance.unexplained(replied):
                 self._watched.unprotected.setdefault(name, self.session.round)
-        self._partition, self._stepped = NO_CLIENT, set()
+        provenance.end()
+        self._partition = NO_CLIENT
         self._watch.forget()
         return reply
+
+    def stepped(self, optimizer: Any) -> None:
+        self._provenances[self._partition].after_step(optimizer.params)
 
     def stepping(self, step: Step) -> None:
         client, setting = self._clients.setdefault(self._partition, _Client()), float(step.optimizer.noise_multiplier)
@@ -71,7 +78,7 @@ class WatchedTrainer(Trainer, Listener):
             client.gain = setting * Replays(step, self.process.held).rough_shift()
         client.training.rounds.append(self.session.round)
         client.training.settings.append(setting)
-        self._stepped.add(step.optimizer)
+        self._provenances[self._partition].before_step(step.optimizer.params)
         client.training.rate = max(client.training.rate, min(sum(map(_rate, _whole(step.batches))), 1.0))
         for batch in step.batches:
             client.drawn.update(map(int, batch.indices))
@@ -79,21 +86,6 @@ class WatchedTrainer(Trainer, Listener):
 
     def _note(self, reported: Reported) -> None:
         self._watched.reported.setdefault(self._partition, []).append(reported)
-
-    def _unprotected(self, received: Model, replied: Model) -> list[str]:
-        """A reply may hold weights or their changes, under any names, so its arrays are known by their sizes."""
-        bare = {
-            id(one) for other in self._watch.bare.values() for group in other.param_groups for one in group["params"]
-        }
-        trained = {id(one): one.numel() for optimizer in self._stepped for one in optimizer.params}
-        protected, found = Counter(size for key, size in trained.items() if key not in bare), []
-        for name, values in replied.items():
-            before = received.get(name)
-            comparable = values.dtype.kind == "f" and before is not None and before.shape == values.shape
-            if comparable and values.any() and not np.allclose(values, received[name], rtol=1e-5, atol=1e-8):
-                protected[values.size] -= 1
-                found += [name] * (protected[values.size] < 0)
-        return found
 
     def _leave(self, survey: Survey) -> NoReturn:
         clients = {partition: one.measured() for partition, one in self._clients.items() if partition != NO_CLIENT}

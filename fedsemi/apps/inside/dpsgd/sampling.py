@@ -31,8 +31,10 @@ _CHECKED_BATCHES = 64
 
 
 class Sampling:
-    def __init__(self, sampler: Any, size: int, name: Name, reseed: Callable[[Name], None]) -> None:
-        self._sampler, self._size, self._name, self._reseed = sampler, size, name, reseed
+    def __init__(self, sampler: Any, records: Indices, name: Name, reseed: Callable[[Name], None]) -> None:
+        """`records` gives each index's record, numbered from 0."""
+        self._sampler, self._records, self._name, self._reseed = sampler, records, name, reseed
+        self._size = size = int(records.max()) + 1
         self._first = self._epoch("first")
         self.key = hashlib.sha256(repr([size, *(batch.tolist() for batch in self._first)]).encode()).hexdigest()
         """The same for samplers that draw alike."""
@@ -75,19 +77,20 @@ class Sampling:
         }
         rate = float(counts.max() if favours else usual) / len(batches)
         fault = next((name for name, found in faults.items() if found), None)
-        return Draws(independent, hits, draws, frozen, copies, places, favoured, rate, fault)
+        index = None if favoured is None else int((self._records == favoured).argmax())
+        return Draws(independent, hits, draws, frozen, copies, places, index, rate, fault)
 
     def _epoch(self, *name: Any) -> Epoch:
         self._reseed((*self._name, *name))
         return self._next_epoch()
 
     def _next_epoch(self) -> Epoch:
-        return [np.asarray(batch, np.intp) for batch in islice(self._sampler, _LONGEST_EPOCH)]
+        return [self._records[np.asarray(batch, np.intp)] for batch in islice(self._sampler, _LONGEST_EPOCH)]
 
     def _epochs(self, purpose: str, share: float, records: int) -> Iterator[Epoch]:
         """Their number follows from the first epoch, and not from what they hold."""
         batches, hits = len(self._first), max(sum(map(len, self._first)) * records / self._size, 1)
-        most = min(_HITS / hits, _MOST_BATCHES / batches, _MOST_VALUES / (batches * self._size))
+        most = min(_HITS / hits, _MOST_BATCHES / batches, _MOST_VALUES / (batches * len(self._records)))
         self._reseed((*self._name, purpose))
         return (self._next_epoch() for _ in range(math.ceil(share * most) + 1))
 

@@ -14,7 +14,6 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.batch_memory_manager import BatchSplittingSampler
 from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -63,6 +62,9 @@ class Listener:
     def stepping(self, step: Step) -> None:
         """Before a step that adds noise."""
 
+    def stepped(self, optimizer: Any) -> None:
+        """After it."""
+
     def batch_for(self, indices: list[int]) -> list[int]:
         """In place of what a sampler drew."""
         return indices
@@ -85,13 +87,10 @@ class Watch:
         around(PrivacyEngine, "make_private", self._make_private)
         around(DataLoader, "__iter__", self._iterate)
         around(_BaseDataLoaderIter, "_next_index", self._next_index)
-        register_optimizer_step_pre_hook(self._any_step)
 
     def forget(self) -> None:
         """Between two calls of a client."""
         self.optimizers: dict[int, Any] = {}
-        self.bare: dict[int, Any] = {}
-        """The optimisers that stepped outside any of Opacus's."""
         self._pending: list[Batch] = []
         self._parts: list[Batch] | None = []
         self._ghost: Any = None
@@ -150,10 +149,6 @@ class Watch:
         del self._pending[:-_MOST_PENDING]
         return indices
 
-    def _any_step(self, optimizer: Any, arguments: Any, options: Any) -> None:
-        if not self._paused:
-            self.bare[id(optimizer)] = optimizer
-
     def _backward(self, original: Any, loss: Any) -> Any:
         self._ghost, rows = loss, len(loss.loss_per_sample)
         if (kept := self._kept(self._matching(rows), rows)) is not None:
@@ -179,10 +174,13 @@ class Watch:
                 parameter.grad_sample = list(masked.split(list(map(len, parts)))) if parts else masked
         self._parts = self._parts + batches if batches and self._parts is not None else None
         with self.paused():
-            if not optimizer._check_skip_next_step(pop_next=False):
-                step, self._parts = Step(optimizer, rows, self._parts or [], ghost, self._made.get(optimizer)), []
-                self._listener.stepping(step)
-            return original(optimizer, *arguments, **options)
+            if optimizer._check_skip_next_step(pop_next=False):
+                return original(optimizer, *arguments, **options)
+            step, self._parts = Step(optimizer, rows, self._parts or [], ghost, self._made.get(optimizer)), []
+            self._listener.stepping(step)
+            outcome = original(optimizer, *arguments, **options)
+            self._listener.stepped(optimizer)
+            return outcome
 
     def _matching(self, rows: int) -> list[Batch]:
         """The batches that these rows are: one, though a later may have been fetched ahead, or all accumulated."""

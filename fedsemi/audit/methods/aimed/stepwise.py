@@ -120,7 +120,8 @@ class StepwiseAimed(Aimed):
             best = max(found, key=lambda one: one.epsilon(delta))
             return {f"{NAME}.fpr": best.fpr, f"{NAME}.tpr": best.tpr}
 
-        composed = {"composed_steps": sum(one.places * count for group in plan.groups for one, count in group.draws)}
+        draws = [(draw, count) for group in plan.groups for draw, count in group.draws if _share(draw)]
+        composed = {"composed_steps": sum(draw.places * count for draw, count in draws)}
         return Evidence(
             NAME,
             round_,
