@@ -13,19 +13,20 @@ from fedsemi.runner.sizing import insertion_count, played_rounds, reference_coun
 from fedsemi.scenario.games import game_of
 from fedsemi.scenario.schema import Scenario
 from fedsemi.simulator.evaluation import tested_rows
+from fedsemi.simulator.settings import server_vectors
 from fedsemi.simulator.subject import Simulator
 from fedsemi.simulator.timing import Timings, timings_of
 from fedsemi.simulator.units import UNITS
 
 # Importing the libraries and drawing the report; the bounds of each row; and composing those of the whole run.
-_START_AND_END_SECONDS, _ROW_SECONDS, _COMPOSING_SECONDS = 5.0, 0.1, 1.0
+_START_AND_END_SECONDS, _ROW_SECONDS, _COMPOSING_SECONDS = 4.0, 0.1, 1.0
 _RAY_START_SECONDS = 8.0
 # What each further thread adds, as a share of a core.
 _THREAD_YIELD = 0.7
 # A message through Flower, and a saved round: seconds, and the time of its copies in Gaussian vectors.
 _MESSAGE, _SAVING = (1e-3, 2.0), (5e-3, 4.0)
-# Scoring a trial, or aiming and scoring a pair, adds this share to its replays.
-_SCORING = 0.5
+# Scoring a trial, or aiming and scoring a pair, adds this share to its replays; and so does undoing Adam or its like.
+_SCORING, _UNDOING = 0.5, 1.0
 # A reference's Gram matrix and its rotation, twice over.
 _REFERENCE_PRODUCTS = 4
 # The pairs that calibrate a round, and those that scan one.
@@ -109,14 +110,18 @@ def _work(scenario: Scenario, simulator: Simulator, times: Timings) -> tuple[flo
         on_threads += insertions * played * min(max(len(split.clients), unit.stored_updates), most) * times.client
     trained = cohort if game.from_start else scenario.record_level / (played if scenario.sampled else 1)
     losses = any(view.observes == "losses" for view in scenario.views.values())
-    trial = played * ((1 + _SCORING) * times.round + trained * times.client + losses * times.loss)
+    trial = played * (_observing(scenario) * times.round + trained * times.client + losses * times.loss)
     return alone, on_threads, replays + 2 * insertions * (audit.trials + audit.calibration_trials) * trial
+
+
+def _observing(scenario: Scenario) -> float:
+    return 1 + _SCORING + _UNDOING * (server_vectors(scenario.server, correlated_noise=False) > 1)
 
 
 def _pairs(scenario: Scenario, simulator: Simulator, times: Timings) -> tuple[float, float]:
     """The seconds of one, and their number for each round."""
     size, insertions = simulator.costs.model.size, insertion_count(scenario)
     played = math.ceil(scenario.training.rounds / 2) if simulator.mechanism.correlated else scenario.audit.release_every
-    pair = (1 + _SCORING) * (2 * played * times.null_round + size * times.value)
+    pair = _observing(scenario) * (2 * played * times.null_round + size * times.value)
     planned = 2 * played * simulator.costs.vector_seconds + SECONDS_PER_VALUE * size
     return pair, scenario.audit.pairs or default_pairs(planned, insertions)
