@@ -90,7 +90,7 @@ def test_clients_on_threads_train_the_same_model():
 
 
 def test_rounds_without_a_snapshot_are_trained_again_to_the_same_result(audit, monkeypatch):
-    settings = {"audit.attacks": ["semi", "aimed"], "audit.pairs": 50, "audit.trials": 50, "audit.rounds": [3]}
+    settings = {"audit.attacks": ["aimed"], "audit.pairs": 50, "audit.rounds": [3]}
     settings |= {"training.rounds": 7, "server.optimizer": "fedavgm", "privacy.mechanism": "adaptive"}
     whole = audit(settings)
     monkeypatch.setattr("fedsemi.simulator.checkpoints._MOST_BYTES", 3 * 2 * 4 * SIZE)
@@ -100,6 +100,8 @@ def test_rounds_without_a_snapshot_are_trained_again_to_the_same_result(audit, m
     assert "2 of the 7 rounds have a snapshot" in " ".join(thinned.notes)
     (thinned.folder / "snapshots/round-0004.safetensors").unlink()
     assert audit(settings, thinned.folder).rows == whole.rows
+    # An attack is handed the states, and training one again would give it a path to the clients' rows.
+    assert small_subject(settings | {"audit.attacks": ["semi"]}).kept_rounds == list(range(8))
 
 
 @given(st.integers(1, 10_000), st.integers(4, 2**33))

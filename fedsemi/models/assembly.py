@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsemi.core.errors import InputError
@@ -17,13 +16,13 @@ from fedsemi.data.encoding import scaled
 from fedsemi.data.settings import Data, located
 from fedsemi.data.split import Split
 from fedsemi.models.backbone import extract, frozen_layers
-from fedsemi.models.language import PADDING, LanguageModel, own_row_loss
+from fedsemi.models.language import LanguageModel, own_row_loss
 from fedsemi.models.model import Model, build_model, state_fingerprint, trained_parameters
 from fedsemi.models.own_layers import settle_state, training_effects
 from fedsemi.models.own_loss import own_loss
 from fedsemi.models.own_model import call_factory, default_loss, takes_tokens, tried
 from fedsemi.models.per_example import hooks_agree
-from fedsemi.models.pretrained import Tokeniser, load_pretrained, vmap_agrees
+from fedsemi.models.pretrained import Tokeniser, load_pretrained, predicted_tokens, vmap_agrees
 from fedsemi.models.settings import ModelSettings
 from fedsemi.models.weights import load_weights
 
@@ -56,20 +55,6 @@ class Assembly:
     frozen_fingerprint: str = ""
     tokeniser: Tokeniser | None = None
 
-    def tokenised(self, text: str) -> tuple[Tensor, Tensor]:
-        """The features and label of one row."""
-        if self.tokeniser is None:
-            raise InputError('A canary of text needs a language model. Set model.kind = "hf:NAME".')
-        tokens, cut = self.tokeniser([text])
-        if cut:
-            raise InputError(
-                f"canary.text: it has more than the {self.tokeniser.width - 1:,} tokens that the model trains on. "
-                "Shorten it, or raise model.max_tokens."
-            )
-        if not (labels := _predicted(tokens)).all():
-            raise InputError("canary.text: it has no token for the model to predict. Write a longer one.")
-        return torch.from_numpy(tokens), torch.from_numpy(labels)
-
     @property
     def frozen_parameters(self) -> int:
         tensors = [*self.model.module.parameters(), *(self.frozen.parameters() if self.frozen else ())]
@@ -100,7 +85,7 @@ def _assemble_language(recipe: Recipe, split: Split) -> Assembly:
     if settings.weights is not None:
         load_weights(module, located(settings.weights, recipe.base), trained_only=True)
     tokens, cut = tokeniser(split.texts)
-    labels = _predicted(tokens)
+    labels = predicted_tokens(tokens)
     if not (labels[split.reference].any() and labels[split.test].any()):
         raise InputError(
             f"model.kind: the tokeniser of {settings.pretrained} finds no tokens to predict in data.language_column. "
@@ -116,10 +101,6 @@ def _assemble_language(recipe: Recipe, split: Split) -> Assembly:
     return Assembly(
         model, _noted(replace(split, features=tokens, labels=labels, texts=()), *notes), tokeniser=tokeniser
     )
-
-
-def _predicted(tokens: NDArray[np.int64]) -> NDArray[np.float32]:
-    return (tokens[:, 1:] != PADDING).sum(1, dtype=np.float32)
 
 
 def _assemble_own(recipe: Recipe, split: Split) -> Assembly:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from fedsemi.core.errors import InputError
@@ -55,6 +55,22 @@ class Tokeniser:
                 "Save the model with its own tokeniser."
             )
         return rows, cut
+
+    def row(self, text: str) -> tuple[Tensor, Tensor]:
+        """The features and label of a canary."""
+        tokens, cut = self([text])
+        if cut:
+            raise InputError(
+                f"canary.text: it has more than the {self.width - 1:,} tokens that the model trains on. "
+                "Shorten it, or raise model.max_tokens."
+            )
+        if not (labels := predicted_tokens(tokens)).all():
+            raise InputError("canary.text: it has no token for the model to predict. Write a longer one.")
+        return torch.from_numpy(tokens), torch.from_numpy(labels)
+
+
+def predicted_tokens(rows: NDArray[np.int64]) -> NDArray[np.float32]:
+    return (rows[:, 1:] != PADDING).sum(1, dtype=np.float32)
 
 
 def load_pretrained(settings: ModelSettings, base: Path) -> tuple[NextTokenLoss, Tokeniser]:

@@ -51,8 +51,8 @@ def simulator_of(scenario: Scenario, inputs: Inputs) -> Simulator:
     """Of a resolved scenario."""
     privacy = scenario.privacy
     memory = checked_memory(scenario, inputs)
-    if scenario.canary.text is not None:
-        inputs.assembly.tokenised(scenario.canary.text)
+    if scenario.canary.text is not None and inputs.assembly.tokeniser:
+        inputs.assembly.tokeniser.row(scenario.canary.text)
     check_ranges(scenario.settings())
     noiseless = _noiseless(scenario, scenario.mechanism, inputs)
     with users_code_in(noiseless):
@@ -102,6 +102,7 @@ def _simulator(scenario: Scenario, inputs: Inputs, mechanism: Mechanism, facts: 
         game.replays,
         game.from_start,
         scenario.weighs_every_round,
+        audit.attacks == ["aimed"] and audit.rounds != "auto",
     )
     identity = identity_of(scenario, inputs.fingerprints)
     key = short_hash({name: value for name, value in identity.items() if not name.startswith(("audit.", "canary."))})

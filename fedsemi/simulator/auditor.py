@@ -13,6 +13,7 @@ from fedsemi.core.releases import Releases
 from fedsemi.core.shards import Shards
 from fedsemi.core.updates import Updates, norms_of
 from fedsemi.core.usercode import is_plugin, users_code_in
+from fedsemi.models.pretrained import Tokeniser
 from fedsemi.simulator.auditing_client import unclipped_update
 from fedsemi.simulator.costs import REFERENCE_VALUES
 from fedsemi.simulator.honest import train_many
@@ -38,13 +39,13 @@ class SimulatorAuditor(Auditor):
         release_every: int,
         threads: int,
         revisits: bool,
-        tokenise: Callable[[str], tuple[Tensor, Tensor]],
+        tokeniser: Tokeniser | None,
         stage: Stage,
     ) -> None:
         """With `revisits`, references are kept as far as memory allows; without, only the latest is."""
         system = self._system = unit.system
         self._unit, self._state_after, self._mocks, self._threads = unit, state_after, mocks, threads
-        self._tokenise, self._stage = tokenise, stage
+        self._tokeniser, self._stage = tokeniser, stage
         self._kept = max(REFERENCE_VALUES // (len(mocks) * system.model.size), 1) if revisits else 1
         self._references: dict[int, Reference] = {}
         mechanism, server = system.mechanism, system.optimiser.settings
@@ -113,7 +114,7 @@ class SimulatorAuditor(Auditor):
         return self._mocks.features, self._mocks.labels
 
     def tokenised(self, text: str) -> tuple[Tensor, Tensor]:
-        features, labels = self._tokenise(text)
+        features, labels = self._tokeniser.row(text) if self._tokeniser else super().tokenised(text)
         return features.to(self.device), labels.to(self.device)
 
     def clipped_update(self, canary: Contribution, round_: int) -> Callable[[Tensor], Tensor]:

@@ -46,6 +46,8 @@ class AuditPlan:
     from_start: bool
     revisits: bool
     """Whether one trial's score rests on the reference of every round."""
+    aimed_alone: bool
+    """Whether no attack or canary is handed the auditor."""
 
     @property
     def spans_rounds(self) -> bool:
@@ -80,7 +82,7 @@ class SimulatorRun(TrainingRun):
             plan.release_every,
             threads,
             plan.revisits,
-            inputs.assembly.tokenised,
+            inputs.assembly.tokeniser,
             stage,
         )
         self.auditor.outlier_candidates = costs.candidates(self.unit.outlier_candidates, plan.reference_size)

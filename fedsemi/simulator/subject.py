@@ -46,7 +46,9 @@ class Simulator:
 
     @property
     def kept_rounds(self) -> list[int]:
-        return kept_rounds(self.mechanism.training.rounds, self.state_bytes)
+        """Training a round again takes the clients' rows, to which no attack may have a path. So it gets all."""
+        rounds = self.mechanism.training.rounds
+        return kept_rounds(rounds, self.state_bytes) if self.plan.aimed_alone else list(range(rounds + 1))
 
     @cached_property
     def description(self) -> Description:
@@ -97,7 +99,8 @@ class Simulator:
 
     def train(self, workspace: Workspace) -> SimulatorRun:
         federation = replace(self.federation(workspace.device), threads=self.costs.training_threads(workspace.threads))
-        rounds = self.mechanism.training.rounds
+        rounds, kept = self.mechanism.training.rounds, self.kept_rounds
+        key = f"{self.training_key} in {len(kept)} snapshots"
 
         def train_again(state: State, last: int) -> State:
             with workspace.stage(f"Training again up to round {last}", last - state.round) as advance:
@@ -105,12 +108,12 @@ class Simulator:
                     state = replace(federation, advance=advance).next_state(state)
             return state
 
-        saved = Checkpoints(workspace.folder, federation.system, self.kept_rounds, train_again)
-        if saved.last_saved() != rounds and self.training_key in workspace.trained:
-            saved.copy_from(workspace.trained[self.training_key])
+        saved = Checkpoints(workspace.folder, federation.system, kept, train_again if len(kept) <= rounds else None)
+        if saved.last_saved() != rounds and key in workspace.trained:
+            saved.copy_from(workspace.trained[key])
         if saved.last_saved() != rounds:
             self._train(federation, saved, workspace)
-        workspace.trained[self.training_key] = workspace.folder
+        workspace.trained[key] = workspace.folder
         threads = 1 if federation.system.model.stochastic else workspace.threads
         return ObservedRun(federation, self.inputs, saved.state_after, self.plan, self.costs, threads, workspace.stage)
 

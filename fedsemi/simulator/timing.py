@@ -23,7 +23,7 @@ from fedsemi.simulator.system import State, Streams, System
 _ROWS = 8
 # A part is timed for about so long, and one that takes longer than the second is not repeated.
 _SECONDS, _UNREPEATED_SECONDS = 0.03, 1.0
-_MOST_CLIENTS = 64
+_MOST_CLIENTS, _FEW_STEPS = 64, 4
 # Large enough for a matrix product to reach its speed.
 _SIDE = 384
 
@@ -92,16 +92,20 @@ def _trials_at_once(costs: Costs, device: torch.device) -> int:
 
 
 def _client_seconds(local: LocalTraining, state: State, table: Shards, rows: int, count: int, system: System) -> float:
-    """A client that takes many steps is timed on its first."""
+    """A client that takes many steps is timed on one and on a few, which tells their cost from that of its start."""
     schedule, private = local.schedule, local.privacy is not None
     step = count * local.trainer.step_seconds(min(schedule.batch_size, rows), private)
-    steps = min(schedule.steps(rows), math.ceil(_SECONDS / step))
-    short = replace(local, schedule=replace(schedule, fixed_steps=steps))
+    steps, few = schedule.steps(rows), max(math.ceil(_SECONDS / step), _FEW_STEPS)
     clients = table.dealt(np.arange(count * rows) % _ROWS, np.arange(count + 1) * rows)
-    seconds = _timed(
-        lambda: short.updates(state.parameters, clients, clients.everyone, system.rng("timing")), system.device
-    )
-    return seconds / count * schedule.steps(rows) / steps
+
+    def timed(steps: int) -> float:
+        short, rng = replace(local, schedule=replace(schedule, fixed_steps=steps)), system.rng("timing")
+        return _timed(lambda: short.updates(state.parameters, clients, clients.everyone, rng), system.device) / count
+
+    if steps <= few:
+        return timed(steps)
+    one, several = timed(1), timed(few)
+    return several + max(several - one, 0) / (few - 1) * (steps - few)
 
 
 def _round_seconds(system: System, state: State, trials: int, stored: bool) -> float:
