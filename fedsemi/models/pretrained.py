@@ -137,7 +137,7 @@ def _with_lora(model: Any, rank: int) -> nn.Module:
 def _is_causal(model: Any) -> bool:
     """transformers also loads an encoder, such as BERT, under this name."""
     logits = model.eval()(input_ids=torch.tensor([[1, 0], [1, 1]]), use_cache=False).logits[:, 0]
-    return torch.allclose(*logits, rtol=1e-4, atol=1e-5)
+    return torch.allclose(logits[0], logits[1], rtol=1e-4, atol=1e-5)
 
 
 @contextmanager
