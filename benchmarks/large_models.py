@@ -29,8 +29,15 @@ AUDITS = {
         "model.lora_rank=0",
         "training.learning_rate=0.01",
         "privacy.clip_norm=0.01",
+        "training.rounds=3",
     ],
-    "MLP of 20 million": ["fashion-dp-fedavg", "model.kind=mlp", "model.hidden=[4096,4096]", "audit={}"],
+    "MLP of 20 million": [
+        "fashion-dp-fedavg",
+        "model.kind=mlp",
+        "model.hidden=[4096,4096]",
+        "audit={}",
+        "training.rounds=3",
+    ],
 }
 SHORTER = {
     "quickstart": ["quickstart"],

@@ -19,6 +19,7 @@ from fedsemi.core.rng import Rng
 from fedsemi.data.settings import Data
 from fedsemi.data.sources import load_dataset
 from fedsemi.models.language import PADDING, NextTokenLoss
+from fedsemi.report.questions import secret_sentence
 from fedsemi.simulator.batches import Batch
 from fedsemi.simulator.evaluation import evaluate
 from fedsemi.simulator.language_trainer import LanguageTrainer
@@ -131,7 +132,9 @@ def test_a_secret_shows_without_noise_and_stays_out_of_the_report(language, tmp_
     assert result.training.perplexity == result.rows[-1].perplexity < result.training.initial_perplexity
     assert result.to_frame()["perplexity"].notna().all()
     page = (tmp_path / "report.html").read_text()
-    assert "In its loss alone, the sentence shows most in round" in page and "model perplexity" in page
+    assert "In its loss alone, the sentence shows about equally in rounds 1, 2" in page and "model perplexity" in page
+    faint = [row.model_copy(update={"auc": 0.6, "auc_interval": (0.5, 0.7)}) for row in result.rows[:3]]
+    assert "shows most in round 2" in secret_sentence(result.model_copy(update={"rows": faint + result.rows[3:]}))
     assert not any(SECRET in (tmp_path / name).read_text() for name in ("report.html", "result.json", "rounds.csv"))
     fedsemi.run(SMALL, tmp_path, overrides=settings | {"report.show_data": True})
     assert f"<q>{SECRET}</q>" in (tmp_path / "report.html").read_text()

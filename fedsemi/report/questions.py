@@ -111,7 +111,11 @@ def _shown(where: str, rows: list[Row]) -> str:
     figures = f"AUC {auc:.2f}, within {interval_text((low, high), 2)}, by {row.attack}"
     if low > 0.5:
         doubt = " That is the best of several rows, so a small excess over 0.5 may be chance." * (len(rows) > 1)
-        return f"{where} the sentence shows most {when} ({figures}).{doubt * (low < _CLEAR_AUC)}"
+        alike = sorted({other.round or 0 for (_, top), _, other in measured if top >= low})
+        shows = f"most {when}" if len({other.round for other in rows}) > 1 else when
+        if len(alike) > 1:
+            shows = f"about equally in rounds {', '.join(map(str, alike))}, as far as these trials tell"
+        return f"{where} the sentence shows {shows} ({figures}).{doubt * (low < _CLEAR_AUC)}"
     return f"{where} these trials cannot tell whether it is there (at best {figures}, {when})."
 
 
