@@ -92,6 +92,9 @@ def _work(scenario: Scenario, simulator: Simulator, times: Timings) -> tuple[flo
         return alone, on_threads, replays
     size, played, unit = costs.model.size, played_rounds(scenario), UNITS[simulator.mechanism.unit]
     references, at_rounds = costs.references(audit.reference_size), reference_count(scenario)
+    if game.budget == "canaries":
+        # Each round has a reference for making its canaries, and one for scoring them.
+        at_rounds = 2 * scenario.training.rounds
     on_threads += at_rounds * references * times.unit
     alone += at_rounds * _REFERENCE_PRODUCTS * references * min(references, size) * size * times.product
     if scenario.canary.kind in ("outlier", "crafted"):
@@ -103,7 +106,6 @@ def _work(scenario: Scenario, simulator: Simulator, times: Timings) -> tuple[flo
     if game.budget == "canaries":
         canary = 4 * size * times.value if scenario.canary.kind == "update" else 2 * times.client
         turns = scenario.training.rounds if scenario.sampled else 1
-        on_threads += (scenario.training.rounds - at_rounds) * references * times.unit
         return alone + scenario.training.rounds * cohort * times.client + turns * audit.canaries * canary, on_threads, 0
     if game.replays:
         most = costs.most_stored(played, scenario.training.clients_per_round, audit.reference_size)
