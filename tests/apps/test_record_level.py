@@ -110,6 +110,7 @@ def test_a_public_rate_and_divisor_leave_no_finding(audit):
     ("variant", "verdict", "kind", "words"),
     [
         ("CalibratedForOneRound", "refuted", "accounting", "ε = 2.00 over 5 steps, and a client takes 15"),
+        ("AsksTooEarly", "refuted", "accounting", "after 10 steps, and a client takes 15"),
         ("Weighted", "refuted", "sampling", "favours one record"),
         ("Oversampled", "refuted", "sampling", "favours one record"),
         ("HigherRate", "refuted", "sampling", "its accountant is told 0.2"),

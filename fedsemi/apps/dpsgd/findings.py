@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -112,10 +113,17 @@ class Diagnosis:
         last = max(lasts, key=lambda one: one.steps, default=None)
         if last and last.steps < len(steps) and (self.claim.source == "app" or unexplained):
             counts = f"{last.steps:,} steps, and a client takes {len(steps):,}"
+            # By round, since code may ask after each epoch. One that is carried over knows of more each time.
+            asked = list({one.round: one.steps for one in reports if not one.is_target}.values())
             if last.is_target:
                 message = (
                     f"Your code calibrates its noise for ε = {last.epsilon:.2f} over {counts}; {spend}. Calibrate "
                     "once, for the epochs of all rounds together."
+                )
+            elif len(asked) > 1 and all(one < later for one, later in pairwise(asked)):
+                message = (
+                    f"Your code last asks its accountant for ε after {counts}. It then gets {last.epsilon:.2f}; "
+                    f"{spend}. Ask after training, or state the claim as privacy.epsilon."
                 )
             else:
                 when = "after each round" if sum(not one.is_target for one in reports) >= rounds > 1 else "at the end"

@@ -18,6 +18,7 @@ class Reported:
     steps: int
     """That it is for."""
     is_target: bool
+    round: int = 0
 
 
 @dataclass

@@ -300,6 +300,13 @@ class Restarted(Sound):
     carries = False
 
 
+class AsksTooEarly(Silent):
+    def private(self, engine, **given):
+        if self.round > 1:
+            engine.get_epsilon(DELTA)
+        return super().private(engine, **given)
+
+
 class CalibratedForOneRound(Calibrated):
     def epochs(self):
         return 1

@@ -85,7 +85,7 @@ class WatchedTrainer(Trainer, Listener):
             client.shares += len(batch.indices) / len(batch.dataset)
 
     def _note(self, reported: Reported) -> None:
-        self._watched.reported.setdefault(self._partition, []).append(reported)
+        self._watched.reported.setdefault(self._partition, []).append(replace(reported, round=self.session.round))
 
     def _leave(self, survey: Survey) -> NoReturn:
         clients = {partition: one.measured() for partition, one in self._clients.items() if partition != NO_CLIENT}
