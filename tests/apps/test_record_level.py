@@ -27,6 +27,7 @@ TRAPS = {
     "NewDataEachRound": {},
     "DrawnInAdvance": {"privacy.epsilon": THREE_ROUNDS},
     "SampledClients": {"privacy.epsilon": SEEN_TURNS, "data.clients": 4, "training.rounds": 8},
+    "SamplesByHand": {},
     "Lipschitz": {"privacy.epsilon": THREE_ROUNDS},
 }
 
@@ -110,6 +111,7 @@ def test_a_public_rate_and_divisor_leave_no_finding(audit):
     [
         ("CalibratedForOneRound", "refuted", "accounting", "ε = 2.00 over 5 steps, and a client takes 15"),
         ("Weighted", "refuted", "sampling", "favours one record"),
+        ("Oversampled", "refuted", "sampling", "favours one record"),
         ("HigherRate", "refuted", "sampling", "its accountant is told 0.2"),
         ("Shuffled", "inconclusive", "sampling", "fixed size"),
         ("OldLoader", "inconclusive", "sampling", "fixed size"),
@@ -136,7 +138,14 @@ def test_shuffling_is_no_fault_where_the_claim_does_not_count_on_sampling(audit)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "words"),
-    [("LiveBatchNorm", "'0.running_mean'"), ("OwnBatches", "no DataLoader"), ("RandomSplit", "changes between rounds")],
+    [
+        ("LiveBatchNorm", "'0.running_mean'"),
+        ("OwnBatches", "no DataLoader"),
+        ("RandomSplit", "at random"),
+        ("SamplesByHand", "at random"),
+        ("KeepsSomeRecords", "changes between rounds"),
+        ("TrainsOnAfterwards", "other than by the steps"),
+    ],
 )
 def test_what_replays_cannot_see_is_not_cleared(audit, variant, words):
     result = audit(variant)
@@ -176,6 +185,15 @@ def test_other_readings_of_the_claim(audit):
 def test_global_models_show_a_real_record_where_there_is_little_noise(audit):
     result = audit("Quiet", {"audit.attacks": ["semi"], "privacy.epsilon": 0.5, "audit.trials": 64})
     assert result.verdict == "refuted"
+
+
+@pytest.mark.slow
+def test_a_legacy_client_with_engines_in_a_global_and_a_seed_on_import(run):
+    scenario = {"base": str(APP), "flower": {"strategy": "dpsgd_legacy:strategy", "client": "dpsgd_legacy:client_fn"}}
+    settings = {"training.rounds": 3, "data.clients": 2, "audit.rounds": [3], "audit.trials": 4, "audit.pairs": 300}
+    result = run(scenario, settings, size=DEFAULTS)
+    assert (result.verdict, kinds(result)) == ("not-refuted", {"fixed-seed", "neighbours"})
+    assert 0.7 * THREE_ROUNDS < result.epsilon_lower < THREE_ROUNDS == pytest.approx(result.claim.epsilon, abs=0.02)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from fedsemi.diagnosis.replayed import Sending, Vector
 # A trial trains every client of a round, on batches of two rows. All trials get so many such steps, where starting a
 # client counts as twenty: about a third of the time of 3,000 steps on full batches.
 _STEPS, _START_STEPS = 3000, 20
-# With a model of no more values than this, steps are so quick that trials get four times as many.
+# With a model of no more values than this, steps are so quick that the least trials may take four times as many.
 _FEW_VALUES, _QUICKER = 10_000, 4
 _MOST_TRIALS, LEAST_TRIALS = 64, 8
 BLOCK = 4
@@ -26,8 +26,9 @@ BLOCK = 4
 
 def affordable_trials(first: FirstTraining, rounds: int) -> int:
     """For each side. On top of their steps they get about the time of one run."""
-    steps = _STEPS * (_QUICKER if first.values <= _FEW_VALUES else 1)
-    return min(steps // (2 * first.cohort * (first.steps + _START_STEPS)) + rounds, _MOST_TRIALS)
+    trials = _STEPS / (2 * first.cohort * (first.steps + _START_STEPS))
+    least = min(_QUICKER * trials + rounds, LEAST_TRIALS) if first.values <= _FEW_VALUES else 0
+    return int(np.clip(trials + rounds, least, _MOST_TRIALS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +41,13 @@ class RecordTrials:
 
     @classmethod
     def of(cls, app: App, round_: int, host: int, index: int, cut: bool, rate: float) -> "RecordTrials":
-        way = Way(live=True, sends_weights=app.survey.sends_weights, record=RealRecord(index, "always", cut))
-        always, sendings = AppRound(app, round_, 1, way), [(Sending(host), 0)]
-        (present,) = always.play(sendings)
-        if present.failure and cut:
-            return cls.of(app, round_, host, index, False, rate)
+        """Code may need what earlier rounds left outside `context.state`, or whole batches."""
+        sendings = [(Sending(host), 0)]
+        for live, is_cut in dict.fromkeys([(False, cut), (True, cut), (True, False)]):
+            way = Way(live=live, sends_weights=app.survey.sends_weights, record=RealRecord(index, "always", is_cut))
+            always = AppRound(app, round_, 1, way)
+            if not (present := always.play(sendings)[0]).failure:
+                break
         absent = _with(always, "absent").settled(Sending(host), 1)
         direction = np.nan_to_num(present.steps - replace(absent, fresh=False).play(sendings)[0].steps)[0]
         return cls(absent, host, rate, unit(direction) if direction.any() else direction)
