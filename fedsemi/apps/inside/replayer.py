@@ -29,6 +29,8 @@ from fedsemi.diagnosis.replayed import Played, Sending, Vector
 
 # A replay is given up after so many seconds of work, and as many as the whole run took this many times over.
 _LEAST_SECONDS, _MOST_RUNS = 10, 3
+# The collector counts objects and not bytes, so it would leave many replays' copies of a model this large.
+_COLLECTED_FROM = 2**18
 
 
 class _Over(BaseException):
@@ -184,6 +186,8 @@ class Replayer(Leaving):
         self.session.name = self.session.client_name = name
 
     def _rehearse(self, job: Replay, rehearsal: Rehearsal | None) -> Played | None:
+        if self._survey.parameters > _COLLECTED_FROM:
+            gc.collect()
         session, before = self.session, dict(vars(self.session))
         session.states = {partition: copied(state) for partition, state in session.states.items()}
         session.trained, self._in_place, self._seat, self._others = set(), True, None, 0
