@@ -13,6 +13,7 @@ from small import CPU, SMALL, small_subject
 import fedsemi
 from fedsemi.audit.methods.aimed.pairs import _lengths
 from fedsemi.core.rng import Rng
+from fedsemi.core.threads import one_thread_per_task
 from fedsemi.simulator.checkpoints import kept_rounds
 from fedsemi.simulator.system import System
 
@@ -84,8 +85,9 @@ def test_each_message_is_added_before_the_next_client_trains(monkeypatch):
 def test_clients_on_threads_train_the_same_model():
     subject = small_subject()
     federation, states = subject.federation(CPU), []
-    for threads in (1, 3):
-        replace(federation, threads=threads).train(subject.initial_state(federation), states.append)
+    with one_thread_per_task():
+        for threads in (1, 3):
+            replace(federation, threads=threads).train(subject.initial_state(federation), states.append)
     assert torch.equal(states[3].parameters, states[7].parameters)
 
 

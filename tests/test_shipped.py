@@ -21,6 +21,9 @@ HUB_MODELS = {
     "paper/cifar10-last-layer": "microsoft/resnet-50",
 }
 
+# The slow tests run these at full size, and the quick ones run their sound twins.
+ONLY_STARTED = [name for name in shipped_scenarios() if re.match(r"faults/(?!sound-)", name)]
+
 
 def stand_in_data(name, folder, cifar_archive):
     """Overrides for the scenarios whose data cannot be shipped, or whose model is slow: a small one in its format."""
@@ -59,6 +62,9 @@ def test_a_copy_of_the_scenario_runs_at_a_small_size(name, tmp_path, monkeypatch
     if isinstance(draft.values.get("audit", {}).get("rounds"), list):
         small |= {"audit.rounds": [1, 2]}
     small |= stand_in_data(name, tmp_path, cifar_archive)
+    if name in ONLY_STARTED:
+        assert fedsemi.check(draft.origin, overrides=small).claim.epsilon > 0
+        return
     result = fedsemi.run(draft.origin, tmp_path / "out", overrides=cell | small)
     assert result.rows and all(row.trials in (8, 16, 50) for row in result.rows)
 
