@@ -61,8 +61,8 @@ test-gpu:
 	PYTHONPATH="$(GPU_PATH)" $(GPU_PYTHON) benchmarks/gpu.py $(DEVICE)
 
 # The small libraries that such images lack, to take along where there is no network.
-GPU_PACKAGES = annotated-types dm-tree dp-accounting opacus pydantic \
-	pydantic-core tomli-w typing-inspection
+GPU_PACKAGES = annotated-types beautifulsoup4 dm-tree dp-accounting opacus pydantic \
+	pydantic-core soupsieve tomli-w typing-inspection
 
 gpu-packages:
 	$(GPU_PYTHON) -m pip install --quiet --upgrade --no-compile --no-deps --only-binary :all: \

@@ -179,10 +179,16 @@ def test_asking_for_a_missing_gpu_is_an_error(audit):
 @pytest.mark.parametrize("path", PATHS | OWN)
 def test_cuda_runs_every_path_and_repeats_it(audit, own, device, path):
     settings = own | (PATHS | OWN)[path] | {"compute.device": device}
-    first = np.concatenate(audit(settings).scores())
+
+    def measured():
+        result = audit(settings)
+        # Pairs are no scores.
+        return np.concatenate(result.certified_curve() if path == "aimed" else result.scores())
+
+    first = measured()
     torch.manual_seed(1)
     assert np.isfinite(first).all()
-    np.testing.assert_array_equal(np.concatenate(audit(settings).scores()), first)
+    np.testing.assert_array_equal(measured(), first)
 
 
 @pytest.mark.cuda
