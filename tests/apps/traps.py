@@ -4,8 +4,8 @@ from fedsemi.stats.curves import Gaussian
 
 TWO_TURNS = Gaussian(2**0.5).epsilon(1e-5)
 TRAPS = {
-    # A release of zeros has no cosine.
-    "SkipsRounds": {},
+    # A release of zeros has no cosine. It has enough rounds that no seed skips them all.
+    "SkipsRounds": {"training.rounds": 12},
     # The noise is drawn before the replay begins.
     "DrawsAhead": {"training.rounds": 3, "audit.rounds": [2]},
     # A budget looks unspent if the canary never took part.
