@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import psutil
 
 from fedsemi.apps.inside import streams
+from fedsemi.apps.inside.huge_pages import move_to_huge_pages
 from fedsemi.apps.inside.launch import Process
 from fedsemi.apps.inside.loading import import_installed, import_libraries
 from fedsemi.apps.inside.records import speed_up_flower
@@ -36,6 +37,7 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
     speed_up_flower()
     modules = import_libraries(code)
     process = Process(code, scratch, line, _frozen(None))
+    grown = False
     while True:
         request = line.recv()
         if isinstance(request, Install):
@@ -48,8 +50,11 @@ def _serve(line: Connection, scratch: Path) -> NoReturn:
                     compileall.compile_file(process.shared_copy.of(module), quiet=2)
         elif isinstance(request, list):
             import_installed(request, code)
-            process.held = _frozen(process.held)
+            process.held, grown = _frozen(process.held), True
         else:
+            if grown:
+                move_to_huge_pages()
+                grown = False
             with Connection(recv_handle(line)) as process.line:
                 if not streams.fork():
                     line.close()
