@@ -64,15 +64,21 @@ def load_object(spec: str, base: Path, key: str) -> Any:
     """
     if problem := spec_problem(spec, base):
         raise InputError(f"{key}: {problem}")
-    module_name, _, name = spec.partition(":")
-    _prepare(module_name, base.resolve())
+    _prepare(spec.partition(":")[0], base.resolve())
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return import_object(spec, key)
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def import_object(spec: str, key: str) -> Any:
+    """From `sys.path` as it is."""
+    module_name, _, name = spec.partition(":")
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {module_name} failed:\n{users_traceback(error)}") from error
-    finally:
-        sys.dont_write_bytecode = before
     try:
         return attrgetter(name)(module)
     except AttributeError:

@@ -35,7 +35,9 @@ def outcome_notes(
     yield from caveats(rows, training)
     best = max(rows, key=lambda row: row.epsilon_lower)
     ceiling = best.epsilon_ceiling
-    if claim.epsilon is not None and ceiling is not None and ceiling < claim.epsilon and not stopped_early:
+    # Where no step could be composed, no budget is large enough.
+    limited = not stopped_early and training.composed_steps != 0
+    if claim.epsilon is not None and ceiling is not None and ceiling < claim.epsilon and limited:
         budget = "pairs" if best.attack == AIMED else game_of(scenario).budget
         yield f"With so few {budget}, not even a perfect attack could certify the claimed ε. {advice(scenario)}"
     if len(rows) > 1:

@@ -10,16 +10,14 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import functional
 
-from fedsemi.core.workspace import SECONDS_PER_VALUE
 from fedsemi.models.cnn import Cnn
 from fedsemi.models.model import Model, cross_entropy, squared_error
 from fedsemi.simulator.batches import Batch
 from fedsemi.simulator.stack_trainer import Gradient, LinearGradient, StackTrainer, product
+from fedsemi.simulator.trainer import rough_step_seconds
 
 # A step holds about so many values for each pixel.
 _VALUES_PER_PIXEL = 128
-# A convolution uses each weight many times, and a step makes some fifty calls.
-_SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 1e-3
 # Patches are copied in runs along whichever is longer: from so many channels on those, and otherwise an image's rows.
 _MANY_CHANNELS = 8
 
@@ -98,7 +96,7 @@ class CnnTrainer(StackTrainer):
         return super().clients_at_once(_VALUES_PER_PIXEL * batch_values, device_type)
 
     def step_seconds(self, rows: int, private: bool) -> float:
-        return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + _SECONDS_PER_STEP
+        return rough_step_seconds(self.model.size, rows, private)
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         groups = parameters.split(self.clients_at_once(features.numel(), features.device.type))

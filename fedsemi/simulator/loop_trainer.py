@@ -11,16 +11,12 @@ from torch import Tensor
 from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
 from fedsemi.core.usercode import users_code
-from fedsemi.core.workspace import SECONDS_PER_VALUE
 from fedsemi.models.cnn import Cnn, quick_forward
 from fedsemi.models.model import Model, trained_parameters
 from fedsemi.models.own_loss import OwnLoss
 from fedsemi.models.per_example import by_hooks, row_by_row
 from fedsemi.simulator.batches import Batch
-from fedsemi.simulator.trainer import pull
-
-# A convolution uses each weight many times, and autograd costs a millisecond whatever it computes.
-_SECONDS_PER_PRODUCT, _SECONDS_PER_STEP = 1e-9, 1e-3
+from fedsemi.simulator.trainer import pull, rough_step_seconds
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class LoopTrainer:
         return 1
 
     def step_seconds(self, rows: int, private: bool) -> float:
-        return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + _SECONDS_PER_STEP
+        return rough_step_seconds(self.model.size, rows, private)
 
     def descend(
         self,

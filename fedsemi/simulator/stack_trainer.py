@@ -14,10 +14,10 @@ from torch.linalg import vecdot, vector_norm
 
 from fedsemi.core.mechanism import StepPrivacy, clip_factors
 from fedsemi.core.rng import Rng
-from fedsemi.core.workspace import SECONDS_PER_CALL, SECONDS_PER_VALUE
+from fedsemi.core.workspace import SECONDS_PER_CALL
 from fedsemi.models.model import Model, cross_entropy, squared_error
 from fedsemi.simulator.batches import Batch
-from fedsemi.simulator.trainer import pull
+from fedsemi.simulator.trainer import pull, rough_step_seconds
 
 # A group's batches and parameters should stay in a CPU's cache, and should fill a GPU.
 _GROUP_VALUES = {"cpu": 2**20, "cuda": 2**27}
@@ -73,7 +73,7 @@ class StackTrainer:
         return max(_GROUP_VALUES[device_type] // (batch_values + self.model.size), 1)
 
     def step_seconds(self, rows: int, private: bool) -> float:
-        return (_SECONDS_PER_PRODUCT * rows + private * SECONDS_PER_VALUE) * self.model.size + SECONDS_PER_CALL
+        return rough_step_seconds(self.model.size, rows, private, _SECONDS_PER_PRODUCT, SECONDS_PER_CALL)
 
     def descend(
         self,

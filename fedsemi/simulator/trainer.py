@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedsemi.core.mechanism import StepPrivacy
 from fedsemi.core.rng import Rng
+from fedsemi.core.workspace import SECONDS_PER_VALUE
 from fedsemi.simulator.batches import Batch
 
 
@@ -34,6 +35,11 @@ class Trainer(Protocol):
 
     def outputs(self, parameters: Tensor, features: Tensor) -> Tensor:
         """Models × rows × outputs, in evaluation mode."""
+
+
+def rough_step_seconds(size: int, rows: int, private: bool, product: float = 1e-9, calls: float = 1e-3) -> float:
+    """By default of a network that uses each weight many times, as a convolution does, in some fifty calls."""
+    return (product * rows + private * SECONDS_PER_VALUE) * size + calls
 
 
 def pull(tensors: list[Tensor], anchors: Iterable[Tensor], share: float) -> None:

@@ -48,6 +48,13 @@ def test_the_apps_own_files_stay_as_they_were_and_replays_open_no_connection(run
 
 
 @pytest.mark.slow
+def test_a_warning_names_the_users_file_and_not_its_copy(run, app, capfd):
+    folder = app("numpy_only", in_each_round("__import__('warnings').warn('mind this')"))
+    run(folder, LEAST)
+    assert any(line.startswith(str(folder)) and "mind this" in line for line in capfd.readouterr().err.splitlines())
+
+
+@pytest.mark.slow
 def test_replays_get_what_the_real_run_downloaded(run, app):
     with socket.create_server(("127.0.0.1", 0)) as host:
         fetch = f"__import__('socket').create_connection({host.getsockname()}).close(); open('rows', 'w').close()"

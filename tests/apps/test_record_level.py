@@ -152,6 +152,7 @@ def test_what_replays_cannot_see_is_not_cleared(audit, variant, words):
     result = audit(variant)
     assert result.verdict == "inconclusive"
     assert words in result.doubt
+    assert not any("raise audit.pairs" in note for note in result.notes)
 
 
 @pytest.mark.slow

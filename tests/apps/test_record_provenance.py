@@ -38,3 +38,9 @@ def test_any_other_movement_is_not():
     assert unexplained(lambda weights: weights + 1e-4 * OTHER) == ["w"]
     assert unexplained(lambda weights: weights, before=0.01) == ["w"]
     assert unexplained(lambda weights: weights, between=1e-4) == ["w"]
+
+
+def test_whole_numbers_may_hold_anything_unless_they_are_one_count():
+    assert unexplained(lambda weights: (30 * OTHER).to(torch.int8)) == ["w"]
+    assert unexplained(lambda weights: OTHER > 0) == ["w"]
+    assert unexplained(lambda weights: torch.tensor(2)) == []

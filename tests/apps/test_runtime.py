@@ -21,7 +21,7 @@ training = { rounds = 3, clients_per_round = 4 }
 
 
 @pytest.mark.slow
-def test_flwr_run_gives_the_trunks_snapshots(run, tmp_path):
+def test_flwr_run_gives_the_same_snapshots(run, tmp_path):
     scenario, out, home = tmp_path / "small.toml", tmp_path / "flwr-run", tmp_path / "home"
     scenario.write_text(SCENARIO)
     home.mkdir()

@@ -9,6 +9,7 @@ import stat
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -59,6 +60,8 @@ class Guard:
                     cache.mkdir(parents=True, exist_ok=True)
             landlock.write_only_in(self._writable)
         sys.addaudithook(self._heard)
+        worded = warnings.formatwarning
+        warnings.formatwarning = lambda *parts, **named: self._copy.in_users_terms(worded(*parts, **named))
         if torch := sys.modules.get("torch"):
             torch.save = torch.serialization.save = _announced(torch.save)  # type: ignore[attr-defined]
 

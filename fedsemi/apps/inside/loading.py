@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from fedsemi.apps.inside.session import RUN_ID, SERVER_NODE, Session
 from fedsemi.apps.protocol import Code
 from fedsemi.apps.reads import is_installed
 from fedsemi.core.errors import InputError
-from fedsemi.core.usercode import imports_in, users_traceback
+from fedsemi.core.usercode import import_object, imports_in
 
 _DEFAULT_ROUNDS = 3
 
@@ -129,21 +128,7 @@ class App:
         return mod
 
     def _object(self, spec: str, key: str) -> Any:
-        if spec in self._code.pickled:
-            return pickle.loads(self._code.pickled[spec])
-        name, _, attribute = spec.partition(":")
-        try:
-            module = importlib.import_module(name)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{key}: importing {name} failed:\n{users_traceback(error)}") from error
-        try:
-            return attrgetter(attribute)(module)
-        except AttributeError:
-            own = [label for label, item in vars(module).items() if getattr(item, "__module__", 0) == name]
-            raise InputError(
-                f"{key}: {getattr(module, '__file__', name)} has no {attribute!r}. "
-                f"It defines: {', '.join(own) or 'no function or class'}."
-            ) from None
+        return pickle.loads(self._code.pickled[spec]) if spec in self._code.pickled else import_object(spec, key)
 
 
 def _expected(made: Any, kind: type, key: str) -> Any:

@@ -54,9 +54,11 @@ class Provenance:
         """An array may be the weights, their change, or any other mix of what was received and what was trained."""
         clean = [one for one in self._trained.values() if one.clean]
         for name, values in replied:
-            if values.dtype.kind != "f" or not values.size:
+            real = values.dtype.kind == "f"
+            # A single whole number is a count, as a batch norm's of its batches.
+            if not np.can_cast(values.dtype, float) or values.size <= (not real):
                 continue
-            sample, rounding = _sample(values), max(float(np.finfo(values.dtype).eps), _ROUNDING)
+            sample, rounding = _sample(values), max(float(np.finfo(values.dtype).eps) if real else 0.0, _ROUNDING)
             received = [one for one in [self._received.get(name)] if one is not None and one.shape == sample.shape]
             if _is_mix(sample, received, rounding):
                 continue
