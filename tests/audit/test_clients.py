@@ -11,7 +11,7 @@ from small import CPU, SMALL, TINY
 
 import fedsemi
 from fedsemi import InputError
-from fedsemi.audit.exposure import label_skew, predicted_epsilons
+from fedsemi.audit.predicted_leakage import label_skew, predicted_epsilons
 from fedsemi.core.rng import Rng
 from fedsemi.core.sampling import Sampler
 from fedsemi.core.shards import Shards

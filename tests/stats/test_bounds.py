@@ -108,7 +108,7 @@ def test_a_profile_follows_the_curve_that_it_came_from():
 
 
 @pytest.mark.parametrize("target", [0.05, 4.0])
-def test_noise_is_sized_for_the_worst_exposure(target):
+def test_noise_is_sized_for_the_most_exposed(target):
     def claims(noise):
         return [GaussianReleases(noise, 1, 1.0), GaussianReleases(noise, 20, 0.3), GaussianReleases(noise, 30, 0.02)]
 

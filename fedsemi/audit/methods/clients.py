@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedsemi.audit.canaries.client import OwnClient
-from fedsemi.audit.exposure import Exposure, exposure, predicted_epsilons
 from fedsemi.audit.methods.insertions import Insertions
 from fedsemi.audit.methods.preparation import AuditorsPreparation
 from fedsemi.audit.methods.trials import IndependentTrials
+from fedsemi.audit.predicted_leakage import PredictedLeakage, predicted_epsilons, predicted_leakage
 from fedsemi.audit.scoring import ChosenAttack
 from fedsemi.core.insertion import Insertion, round_name
 from fedsemi.core.method import Evidence, MayStop
@@ -47,7 +47,9 @@ class ClientTrials:
         return self.trials.work
 
     def evidence(self, run: TrainingRun, workspace: Workspace, may_stop: MayStop) -> Iterator[list[Evidence]]:
-        found = workspace.remembered(round_name(None), "clients", Exposure, lambda: self._predict(run, workspace))
+        found = workspace.remembered(
+            round_name(None), "clients", PredictedLeakage, lambda: self._predict(run, workspace)
+        )
         distances = np.array(found.distance)
         epsilons, order = predicted_epsilons(distances, self.trials.delta), self._order(run, found, distances)
         # Another device may round the predictions otherwise, and the saved trials are of one client.
@@ -75,13 +77,13 @@ class ClientTrials:
             table = {}
             yield evidence
 
-    def _predict(self, run: TrainingRun, workspace: Workspace) -> Exposure:
+    def _predict(self, run: TrainingRun, workspace: Workspace) -> PredictedLeakage:
         everyone = run.clients.everyone
         clients = everyone if self.client is None else everyone[self.client : self.client + 1]
         with workspace.stage("Predicting each client's leakage", len(self.rounds)) as advance:
-            return exposure(run, clients, self.rounds, self.horizon, advance)
+            return predicted_leakage(run, clients, self.rounds, self.horizon, advance)
 
-    def _order(self, run: TrainingRun, found: Exposure, distances: Floats) -> list[int]:
+    def _order(self, run: TrainingRun, found: PredictedLeakage, distances: Floats) -> list[int]:
         """By a client's worst round, or where it is sampled, by all of its turns."""
         exposed = distances.max(1)
         if self.sampled:

@@ -32,7 +32,7 @@ _EPSILON_POINTS = 400
 _LABEL_BINS = 10
 
 
-class Exposure(Record):
+class PredictedLeakage(Record):
     """Of some clients in some rounds. Tables are clients × rounds."""
 
     clients: list[int]
@@ -45,9 +45,9 @@ class Exposure(Record):
     """The squared Mahalanobis distance between the two worlds."""
 
 
-def exposure(
+def predicted_leakage(
     run: TrainingRun, clients: Tensor, rounds: Sequence[int], horizon: int | None, advance: Callable[[float], None]
-) -> Exposure:
+) -> PredictedLeakage:
     auditor, shards = run.auditor, run.clients
     found = []
     for round_ in rounds:
@@ -55,7 +55,7 @@ def exposure(
         found.append(_in_round(Observer(auditor, Contribution(data=shards), released), run, clients, round_))
         advance(1)
     norms, distances = (torch.stack(columns, 1).tolist() for columns in zip(*found, strict=True))
-    return Exposure(
+    return PredictedLeakage(
         clients=clients.tolist(),
         rounds=list(rounds),
         rows=shards.sizes[clients].tolist(),
