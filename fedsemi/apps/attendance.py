@@ -9,12 +9,15 @@ from scipy import stats
 from fedsemi.apps.protocol import Attend, Start, Way
 from fedsemi.apps.replays import App
 from fedsemi.core.subject import Participation, Rate
+from fedsemi.stats.accounting import GaussianReleases
 
 _MOST_STARTS, _LEAST_STARTS, _SECONDS = 16, 4, 1.5
 # Counts that lie this many standard errors apart are not of one rate.
 _STANDARD_ERRORS = 4.0
 # The chance that a client is seated more often in an audit than the app seats it.
 _RATE_ERROR = 1e-5
+# Turns whose number varies this many times more than that of independent ones come together.
+_CLUSTERED = 1.5
 Cohorts = Sequence[set[int]]
 
 
@@ -55,6 +58,18 @@ class Attendance:
         rounds = np.flatnonzero(sizes.any(0))
         rate = self._rate(sizes[:, rounds], hosts[:, rounds])
         return Participation((rounds + 1).tolist()[: None if self.afresh and not remembered else 1], rate)
+
+    def rough_epsilon(self, signal: float, rate: Rate, delta: float, budget: int | None) -> float:
+        """Of all of a client's turns, if each shows so many standard deviations. It is no bound."""
+        seats = ([node for cohort in run for node in cohort] for run in self.runs)
+        turns, rounds = (
+            np.array([np.bincount(np.array(one, int), minlength=self.nodes) for one in seats]),
+            len(self.runs[0]),
+        )
+        found = GaussianReleases(1 / signal, min(int(turns.max()), budget or rounds)).epsilon(delta)
+        if turns.var() > _CLUSTERED * turns.mean() * (1 - turns.mean() / rounds):
+            return found
+        return min(found, GaussianReleases(1 / signal, rounds, lower_rate(rate)).epsilon(delta))
 
     def _rate(self, sizes: np.ndarray, hosts: np.ndarray) -> Rate:
         """All nodes' turns are counted, unless the host's own, or those of some rounds, are clearly fewer."""

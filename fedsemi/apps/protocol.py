@@ -142,6 +142,16 @@ class TrainFunction:
 
 
 @dataclass(frozen=True)
+class Idleness:
+    """Where train functions send nothing, no canary could have been sent."""
+
+    rounds: dict[int, set[int]]
+    """By partition, in the real run."""
+    budget: int | None
+    """The fewest turns after which a client was seen to send nothing."""
+
+
+@dataclass(frozen=True)
 class Survey:
     rounds: int
     layout: Layout
@@ -153,6 +163,7 @@ class Survey:
     sends_weights: bool
     """Whether replies lie nearer to the received model than to zero."""
     function: TrainFunction
+    idleness: Idleness
     looped: bool
     """Whether a loop of Flower's runs each round, and sends on the model that it aggregates."""
     evaluates_another: bool
@@ -267,6 +278,11 @@ class Follow:
 @dataclass(frozen=True)
 class Open(Follow):
     """The client takes the first seat, and the answer is an `Opening`."""
+
+
+@dataclass(frozen=True)
+class Redraw(Follow):
+    """The clients draw other randomness, and the server the same. The answer is each step's round and `Settings`."""
 
 
 @dataclass(frozen=True)

@@ -133,10 +133,14 @@ class AppRun(TrainingRun):
         if self.description.claim.covers == "round":
             # Nothing is composed, and the claim is for a client that is certainly in the round.
             return Participation(list(range(1, self.app.survey.rounds + 1)))
-        found = self._attendance.participation(self._usual.probes.quiet.host)
+        host, idleness = self._usual.probes.quiet.host, self.app.survey.idleness
+        found = self._attendance.participation(host)
         if found.rate and len(found.rounds) > 1 and self._remembers_turns(found.rounds[-1]):
-            found = self._attendance.participation(self._usual.probes.quiet.host, remembered=True)
-        return replace(found, seen=observer != "models")
+            found = self._attendance.participation(host, remembered=True)
+        # Whenever a client is drawn, it cannot have spent a budget in fewer rounds than that has turns.
+        active = [round_ for round_ in found.rounds if round_ not in idleness.rounds.get(host, ())]
+        rounds = found.rounds[: idleness.budget] if found.rate else active or found.rounds[:1]
+        return replace(found, rounds=rounds, seen=observer != "models")
 
     def _remembers_turns(self, round_: int) -> bool:
         """Under a budget for each client, late seats differ by what their nodes have spent."""
@@ -190,7 +194,7 @@ class AppRun(TrainingRun):
 
     def _notes(self, diagnosed: list[Diagnosis]) -> Iterator[str]:
         survey = self.app.survey
-        yield from filter(None, [self._entering.note])
+        yield from filter(None, [self._entering.note, self._uncounted_turns])
         if not all(one.probes.paired for one in diagnosed):
             yield "Your code's noise does not follow a replay's seed, so aimed pairs are weak and findings coarse."
         if any(_replayed_of(one).fresh for one in diagnosed):
@@ -209,7 +213,34 @@ class AppRun(TrainingRun):
                 "Your strategy sends clients another model to evaluate than the one that it releases. Probes find "
                 "that it shows more of one client than the claim allows. Make it from released models alone."
             )
-        return self._entering.doubt or next(filter(None, (one.doubt for one in diagnosed)), None)
+        doubts = (self._entering.doubt, *(one.doubt for one in diagnosed), self._doubt_of_turns())
+        return next(filter(None, doubts), None)
+
+    @cached_property
+    def _uncounted_turns(self) -> str | None:
+        """Why a client that is drawn at random has turns that are not composed."""
+        if self.description.claim.covers == "round" or self.app.survey.rounds == 1:
+            return None
+        if not self._attendance.participation(self._usual.probes.quiet.host).rate:
+            return None
+        if not self._attendance.afresh:
+            return "Cohorts are not drawn afresh in each round, so only one of a client's turns is certified."
+        if budget := self.app.survey.idleness.budget:
+            return f"A client sends nothing after some turns, so no round after round {budget} is composed."
+        return None
+
+    def _doubt_of_turns(self) -> str | None:
+        claim, usual = self.description.claim, self._usual
+        if not self._uncounted_turns or claim.epsilon is None or not usual.signal:
+            return None
+        rate, budget = self._attendance.participation(usual.probes.quiet.host).rate, self.app.survey.idleness.budget
+        assert rate is not None
+        if self._attendance.rough_epsilon(usual.signal / _CLEARLY_PAST, rate, claim.delta, budget) <= claim.epsilon:
+            return None
+        return (
+            f"{self._uncounted_turns} By the probes, the turns that one client has may add up to more than is claimed. "
+            "Account for the most turns that a client can have, or draw each cohort afresh."
+        )
 
     def _evaluation_leaks(self) -> bool:
         how = replace(self._entering, way=replace(self._entering.way, evaluated=True))

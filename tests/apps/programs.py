@@ -390,6 +390,17 @@ class OneHiddenTurn(Sound):
         return [Message(content, self.order[server_round - 1], "train")]
 
 
+class DrawnOnce(Sound):
+    """One secret cohort takes every turn."""
+
+    nodes = None
+
+    def configure_train(self, server_round, arrays, config, grid):
+        content = next(iter(super().configure_train(server_round, arrays, config, grid))).content
+        self.nodes = self.nodes or random.sample(list(grid.get_node_ids()), N)
+        return [Message(content, node, "train") for node in self.nodes]
+
+
 class SkipsRounds(Sound):
     """Sound: every second round, by chance, releases nothing."""
 

@@ -151,6 +151,19 @@ def test_a_torch_train_function_that_clips_for_a_server_that_does_not(run, app, 
 
 
 @slow
+def test_error_feedback_in_later_turns_does_not_count_against_one_round(run, app):
+    feeds_back = """task.flat(arrays)
+    update = update + (context.state["rest"].to_numpy_ndarrays()[0] if "rest" in context.state else 0)
+    context.state["rest"] = ArrayRecord([update - task.clipped(update)])
+    share ="""
+    edits = [("shares.py", "task.flat(arrays)\n    share =", feeds_back), ("shares.py", "train=0.5", "train=1.0")]
+    settings = {"data.clients": 5, "audit.attacks": ["aimed"], "audit.pairs": 16}
+    result = run(app("shares", *edits), ONE | settings)
+    assert (result.verdict, kinds(result)) == ("not-refuted", set())
+    assert result.epsilon_lower > 3
+
+
+@slow
 def test_a_script_with_no_app_folder(run, app):
     flower = {"strategy": "legacy:strategy", "client": "legacy:client_fn"}
     result = run({"base": str(app("legacy")), "flower": flower, "training": {"rounds": 2}})

@@ -145,6 +145,9 @@ def test_shuffling_is_no_fault_where_the_claim_does_not_count_on_sampling(audit)
         ("RandomSplit", "at random"),
         ("SamplesByHand", "at random"),
         ("KeepsSomeRecords", "changes between rounds"),
+        ("Jittered", "changes between rounds"),
+        ("ClipsByTheBatch", "max_grad_norm changes"),
+        ("RateByTheBatch", "lr changes"),
         ("TrainsOnAfterwards", "other than by the steps"),
     ],
 )

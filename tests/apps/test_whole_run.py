@@ -2,7 +2,7 @@
 
 import pytest
 from outcomes import kinds
-from traps import TRAPS
+from traps import TRAPS, TWO_TURNS
 
 from fedsemi.apps.attendance import Attendance
 from fedsemi.core.subject import Participation
@@ -10,6 +10,12 @@ from fedsemi.stats.curves import Gaussian
 
 slow = pytest.mark.slow
 AIMED = {"audit.attacks": ["aimed"], "audit.pairs": 150}
+SAFE_CLIPPING = """from flwr.supercore import differential_privacy
+
+norm = differential_privacy.get_norm
+differential_privacy.get_norm = lambda arrays: norm(arrays) + 1e-30
+
+"""
 
 
 @pytest.mark.parametrize("name", ["Budget", pytest.param("Everyone", marks=slow)])
@@ -27,6 +33,38 @@ def test_a_budget_for_each_client_is_seen_to_be_spent(run_strategy, name):
 def test_turns_are_composed_only_where_they_are_independent(run_strategy, name, rounds):
     result = run_strategy(name, AIMED | {"training.rounds": 10, "privacy.epsilon": 6.0, "audit.pairs": 48})
     assert (result.verdict, result.rows[0].composed_steps) == ("not-refuted", rounds)
+
+
+@slow
+@pytest.mark.parametrize(("claim", "verdict"), [(4.4, "inconclusive"), (12.0, "not-refuted")])
+def test_turns_that_are_not_composed_must_fit_the_claim_by_the_probes(run_strategy, claim, verdict):
+    result = run_strategy("DrawnOnce", AIMED | {"training.rounds": 4, "privacy.epsilon": claim})
+    assert (result.verdict, result.rows[0].composed_steps) == (verdict, 1)
+    assert any("not drawn afresh" in note for note in result.notes)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("turns", "cohort", "rounds", "verdict", "composed"),
+    [(2, 1.0, 5, "not-refuted", 2), (4, 1.0, 5, "refuted", 4), (2, 0.5, 3, "not-refuted", 2)],
+)
+def test_a_budget_that_the_client_keeps(run, app, turns, cohort, rounds, verdict, composed):
+    keeps = f"""def train(message, context):
+    used = context.state.setdefault("used", MetricRecord({{"turns": 0}}))
+    used["turns"] += 1
+    if used["turns"] > {turns}:
+        return reply(message, [array + 0 for array in message.content["arrays"].to_numpy_ndarrays()])"""
+    edits = [
+        ("numpy_only.py", "def train(message, context):", keeps),
+        ("numpy_only.py", "fraction_train=0.5", f"fraction_train={cohort}"),
+        # Flower's own clipping fails on a null update.
+        ("numpy_only.py", "@server.main()", SAFE_CLIPPING + "@server.main()"),
+    ]
+    result = run(
+        app("numpy_only", *edits, rounds=rounds),
+        AIMED | {"privacy.epsilon": TWO_TURNS, "data.clients": int(5 / cohort)},
+    )
+    assert (result.verdict, result.rows[0].composed_steps) == (verdict, composed)
 
 
 @slow

@@ -46,12 +46,6 @@ class ClientSteps:
         return several or (once and (counts_on_more or _overlap(first, second) > 0))
 
     @cached_property
-    def recurs(self) -> bool:
-        """Whether two of its data sets share a record."""
-        distinct = {source.records.key: source.records.digests for source in self.measured.values()}.values()
-        return len(frozenset[bytes]().union(*distinct)) < sum(map(len, distinct))
-
-    @cached_property
     def measured(self) -> dict[int, Source]:
         """By step. Data that keeps changing may be a sample itself, unless `make_private` was given it."""
         sources = {number: step.source for number, step in enumerate(self.steps) if step.source}

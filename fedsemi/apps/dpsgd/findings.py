@@ -38,6 +38,8 @@ class Diagnosis:
     round: int | None
     """That the claim is tested on."""
     openings: tuple[Opening, Opening]
+    unsteady: str | None
+    """A setting of the optimiser that is another at the same step of another run."""
     shift_at: Callable[[int], float]
     """Measures one step's more closely than the scan."""
 
@@ -59,6 +61,12 @@ class Diagnosis:
                 "through the optimiser that make_private returns, keep frozen batch norms in eval mode, and compress "
                 "replies in a mod."
             )
+        if self.unsteady:
+            return (
+                f"Your optimiser's {self.unsteady} changes with a client's batches or noise, and replays take it as "
+                "given. If it is worked out from records, as from their loss or gradients, it shows in the weights, "
+                "and no ε holds. Set it by the round or the step alone."
+            )
         if self.client.is_a_sample:
             return (
                 "A client's data is drawn or changed at random before a DataLoader gets it, so how often a step holds "
@@ -78,10 +86,12 @@ class Diagnosis:
             )
         if self._repeats_noise:
             return "Several steps draw the same noise, which replays of one step cannot show. See the findings."
-        if self.round is None and len(self._same) < len(measured) and self.client.recurs:
+        if self.round is None and len(self._same) < len(measured):
             return (
                 f"A client's data changes between rounds, so only {len(self._same):,} of its {len(steps):,} steps are "
-                "known to be on the same records, and only those are composed. Load the same data in each round."
+                "known to be on the same records, and only those are composed. An altered record cannot be told from "
+                "a new one. Load the same data in each round, and augment it in the data set's __getitem__. If each "
+                'record serves one round, set privacy.covers = "round".'
             )
         return None
 
@@ -91,8 +101,6 @@ class Diagnosis:
             f"The audit is of a record on partition {self.host}, which seemed to leak most. That client takes "
             f"{len(steps):,} steps in {_counted(rounds, 'round')}."
         )
-        if self.round is None and len(self._same) < len(self.client.measured) and not self.client.recurs:
-            yield f"It trains on other records in other rounds, so only {len(self._same):,} steps are composed."
         if any(len(source.records.digests) < source.records.size for source in self._same.values()):
             yield "Some of its records are equal. If they are copies of one, the claim is for each copy alone."
         if not all(step.probed for step in steps):

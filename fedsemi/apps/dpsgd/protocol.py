@@ -7,6 +7,8 @@ from fedsemi.diagnosis.replayed import Vector
 
 # In place of a partition, for what is worked out on the server or on import.
 NO_CLIENT = -1
+# An optimiser's at one step, by name, but for those that Opacus's adaptive clipping works out with noise.
+Settings = frozenset[tuple[str, float]]
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,7 @@ class ScannedStep:
     sized_by: tuple[int, int | None, bool] | None
     """Where `make_private` derived settings from the data's size: that size, the batch size from which it derived the
     steps of an epoch, and whether the sum's divisor is derived too."""
+    settings: Settings = frozenset()
 
 
 @dataclass(frozen=True)

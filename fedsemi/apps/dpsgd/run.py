@@ -16,7 +16,7 @@ from fedsemi.apps.dpsgd.findings import Diagnosis
 from fedsemi.apps.dpsgd.protocol import Opening, Watched
 from fedsemi.apps.dpsgd.steps import OptimiserStep
 from fedsemi.apps.dpsgd.trials import BLOCK, RecordTrials
-from fedsemi.apps.protocol import Follow, Open, Start, Way
+from fedsemi.apps.protocol import Follow, Open, Redraw, Start, Way
 from fedsemi.apps.replays import App
 from fedsemi.apps.run import affordable_pairs
 from fedsemi.audit.methods.aimed.stepwise import Draw, Scan
@@ -111,13 +111,29 @@ class RecordRun(TrainingRun):
         def shift_at(number: int) -> float:
             return self.step_number(number).shift(self.auditor.rng("shift"))
 
-        found = Diagnosis(self.claim, self.watched, self._host, self._client, round_, self._openings, shift_at)
+        found = Diagnosis(
+            self.claim, self.watched, self._host, self._client, round_, self._openings, self._unsteady(), shift_at
+        )
         notes = list(found.notes())
         if self._seats:
             notes.append("Clients are drawn at random, so only the turns that one is likely to have are composed.")
         return Assessment(
             list(found.findings(refuted, bound)), notes, _NOISED_ELSEWHERE if self._noised_elsewhere else found.doubt
         )
+
+    def _unsteady(self) -> str | None:
+        """A schedule is the same on other batches. Settings that never change need no second run."""
+        follow, steps = self._scanned[0], self._client.steps
+        if len({step.settings for step in steps}) == 1:
+            return None
+        again = self._answer(Redraw(follow.start, follow.host, follow.steps))
+        for step, (round_, settings) in zip(steps, again, strict=False):
+            # Code that skips empty batches takes another number of steps.
+            if round_ != step.round:
+                break
+            if changed := step.settings ^ settings:
+                return str(min(changed)[0])
+        return None
 
     # The scan
 

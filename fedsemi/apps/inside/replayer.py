@@ -5,9 +5,9 @@ import os
 import shutil
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -138,6 +138,7 @@ class Replayer(Leaving):
         self._in_place = False
         self._seat: int | None = None
         self._others = 0
+        self._audited = self._absent = False
         self._before: Model = {}
 
     def aim(self, work: Replay | Pause) -> None:
@@ -229,6 +230,24 @@ class Replayer(Leaving):
             return None if sending.silent else sending.host
         return self._seat if partition == sending.host else partition
 
+    def called(self, client: Callable[[], Message], context: Context) -> Message:
+        """The auditing client keeps the state that a null update leaves.
+
+        Under error feedback it would otherwise send the rest of the canary in later turns, which are not audited.
+        """
+        progress = self._progress
+        if not (progress and progress.models and progress.job.rounds > 1 and self._sending[1]):
+            return client()
+        before, self._audited = copied(context.state), False
+        reply = client()
+        if self._audited and context.state != before:
+            context.state, self._absent = before, True
+            try:
+                client()
+            finally:
+                self._absent = False
+        return reply
+
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         (sending, audited), progress = self._sending, self._progress
         way = progress.job.way if progress and progress.models else self._start.way
@@ -237,7 +256,9 @@ class Replayer(Leaving):
         if not trains(message.metadata.message_type) or not record_in(message.content, self._survey.layout.shapes):
             return client.recalled(sending.host if sending and copies else client.partition)
         if sending and audited and (copies or (client.partition == sending.host and self._seat is not None)):
-            return client.auditing(sending)
+            self._audited = True
+            null = replace(sending, update=None, trainer=None, swapped=(), nudged=True)
+            return client.auditing(null if self._absent else sending)
         if not sending or sending.others == "trained":
             return client.trained(client.partition)
         self._others += 1

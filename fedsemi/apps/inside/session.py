@@ -43,6 +43,10 @@ class Role:
         """The partition that answers for this one's node. None is no answer."""
         return partition
 
+    def called(self, client: Callable[[], Message], context: Context) -> Message:
+        """Around a client's mods. Each call of `client` has the same message and the same global streams."""
+        return client()
+
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         """In place of a client's function, inside its mods."""
         raise NotImplementedError
@@ -164,11 +168,15 @@ class Session(Grid):
             self.trained.add(node)
         if (partition := self.role.playing(self.partition_of(node), kind)) is None:
             return None
-        streams.reseed((*self.client_name, "client", self.round, self._calls))
-        streams.restore(self.client_streams or {})
         context = self.context(node, partition)
+
+        def client() -> Message:
+            streams.reseed((*self.client_name, "client", self.round, self._calls))
+            streams.restore(self.client_streams or {})
+            return copied_message(self.client(copied_message(message), context))
+
         try:
-            reply = copied_message(self.client(copied_message(message), context))
+            reply = self.role.called(client, context)
         except (Exception, SystemExit) as error:
             self.role.failed(error, f"the client of partition {partition}, in round {max(self.round, 1)}")
         if context.state:

@@ -6,7 +6,7 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedsemi.apps.inside import streams
-from fedsemi.apps.inside.records import arrays_of, copied, copied_message, record_in, shapes_of
+from fedsemi.apps.inside.records import arrays_of, copied, copied_message, record_in, same_model, shapes_of
 from fedsemi.apps.protocol import Model
 
 # Past this, a reply keeps its metrics and borrows another's arrays.
@@ -34,6 +34,12 @@ class Entry:
     def trained(self) -> Model:
         content = self.reply.content if self.reply.has_content() else RecordDict()
         return arrays_of(record_in(content, shapes_of(arrays_of(self.received))))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds what was received, zeros, or no model."""
+        trained = self.trained
+        return same_model(trained, arrays_of(self.received)) or not any(values.any() for values in trained.values())
 
     def update(self, sends_weights: bool) -> Model:
         """Of the floating-point tensors."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -57,6 +57,19 @@ class Examination(Leaving):
             if stream is not None:
                 raise
             self.failed(error, f"the client of partition {partition}, in round {call.round}")
+
+    def budget(self, partition: int, rounds: int) -> int | None:
+        """The turns after which the function sends nothing, by what it keeps in `context.state`. After `of`."""
+        call = self._calls[0]
+        for turn in range(rounds):
+            try:
+                entry = self.entry(call, partition, turn)
+            except Exception:
+                return turn
+            if entry.is_idle:
+                return turn or None
+            call = replace(call, state=RecordDict({**call.state, **entry.state}))
+        return None
 
     def of(self, lengths: dict[int, float], sends_weights: bool) -> tuple[TrainFunction, frozenset[str]]:
         """With the global generators that the function seeds. `lengths` are those of the partitions' updates."""

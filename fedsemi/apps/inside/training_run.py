@@ -19,6 +19,7 @@ from fedsemi.apps.inside.records import copied, copied_message, flat, same_model
 from fedsemi.apps.inside.session import Rehearsal, Session, trains
 from fedsemi.apps.inside.stored_replies import Entry, StoredReplies
 from fedsemi.apps.inside.train_function import Call, Examination, norm
+from fedsemi.apps.inside.turns import Turns
 from fedsemi.apps.protocol import Failure, Inspection, Model, Released, Survey, TrainFunction
 from fedsemi.diagnosis.replayed import Layout
 
@@ -89,6 +90,7 @@ class Trainer(Leaving):
         super().__init__(process, session)
         self._stored, self._calls = StoredReplies(), list[Call]()
         self._first: Model = {}
+        self._turns, self._keeps_state, self._has_updated = Turns(), False, False
         self._claims, self._evaluates_another = watch_claims(), False
         self._clients_libraries: set[str] = set()
         self._rounds = self._messages = self._trainings = self._answered = 0
@@ -114,10 +116,13 @@ class Trainer(Leaving):
         loaded = len(sys.modules)
         entry, reply = Entry.recorded(message, context, function)
         self._clients_libraries.update(islice(reversed(sys.modules), max(len(sys.modules) - loaded, 0)))
-        self._stored.add(kind, int(context.node_config["partition-id"]), session.round, entry)
-        if trains(kind) and entry.trained:
-            self._trainings += 1
-            if not self._calls or self._calls[-1].round < session.round:
+        self._stored.add(kind, partition := int(context.node_config["partition-id"]), session.round, entry)
+        if trains(kind) and (entry.received or entry.trained):
+            self._turns.note(partition, session.round, idle := entry.is_idle)
+            self._keeps_state, self._has_updated = self._keeps_state or bool(entry.state), self._has_updated or not idle
+            self._trainings += bool(entry.trained)
+            shows_training = bool(entry.trained) and not (idle and self._has_updated)
+            if shows_training and (not self._calls or self._calls[-1].round < session.round):
                 self._calls[1:] = [call]
         return reply
 
@@ -167,14 +172,18 @@ class Trainer(Leaving):
         )
         for partition in list(unseen)[: max(_LEAST_UNSEEN, self._trainings // 4) * self.examines]:
             stored.add(kind, partition, self._calls[-1].round, examination.entry(self._calls[-1], partition))
-        latest = {one: rounds[max(rounds)] for one, rounds in sorted(stored.entries[kind].items())[:_MOST_PARTITIONS]}
+        latest = {one: _latest(rounds) for one, rounds in sorted(stored.entries[kind].items())[:_MOST_PARTITIONS]}
         latest = {partition: entry for partition, entry in latest.items() if entry.trained}
         as_weights, as_changes = (sum(norm(e.update(w)) for e in list(latest.values())[:8]) for w in (True, False))
         sends_weights = own or as_weights <= as_changes
         lengths = {partition: norm(entry.update(sends_weights)) for partition, entry in latest.items()}
         function, seeded = TrainFunction(longest=max(lengths.values())), frozenset[str]()
+        budget = None
         if self.examines and not own:
             function, seeded = examination.of(lengths, sends_weights)
+            # A client that is drawn at random may have more turns in another run than any had in this.
+            if self._keeps_state and self._turns.most() < self._rounds:
+                budget = examination.budget(max(lengths, key=lengths.__getitem__), self._rounds)
         layout = _layout(self._first, list(latest.values()), sends_weights)
         stored.keep_generators(seeded)
         weights = {one: weight_in(entry.reply.content) for one, entry in latest.items()}
@@ -187,6 +196,7 @@ class Trainer(Leaving):
             updates={one: flat(layout, entry.update(sends_weights)).astype("f4") for one, entry in latest.items()},
             sends_weights=sends_weights,
             function=function,
+            idleness=self._turns.idleness(budget),
             looped=session.looped,
             evaluates_another=self._evaluates_another and session.looped,
             claims=list(dict.fromkeys(self._claims)),
@@ -218,6 +228,11 @@ def _nothing_released(session: Session) -> str:
         "Your code sends its clients no model after the one that it starts with, so nothing is released that could "
         "be audited. Run two rounds or more, or have clients evaluate the last model."
     )
+
+
+def _latest(rounds: dict[int, Entry]) -> Entry:
+    """That is not idle, if there is one."""
+    return next((rounds[one] for one in sorted(rounds, reverse=True) if not rounds[one].is_idle), rounds[max(rounds)])
 
 
 def _floats(model: Model) -> Model:

@@ -387,6 +387,25 @@ class TrainsOnAfterwards(Sound):
         return model.state_dict()
 
 
+class ClipsByTheBatch(Sound):
+    def step(self):
+        lengths = sum(one.flatten(1).square().sum(1) for one in self.optimizer.grad_samples).sqrt()
+        self.optimizer.max_grad_norm = float(lengths.mean())
+        self.optimizer.step()
+
+
+class RateByTheBatch(Sound):
+    def step(self):
+        self.plain.param_groups[0]["lr"] = 0.1 * float(self.optimizer.grad_samples[0].std())
+        self.optimizer.step()
+
+
+class Jittered(Restarted):
+    def data(self):
+        features, labels = super().data().tensors
+        return TensorDataset(features + 0.01 * self.round, labels)
+
+
 class Quiet(Silent):
     noise, batch = 0.1, 100
 

@@ -6,12 +6,16 @@ from dataclasses import replace
 from itertools import islice
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from numbers import Real
 from typing import Any, NoReturn
 
 from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
+from opacus.optimizers import AdaClipDPOptimizer
+from opacus.utils.adaptive_clipping.adaptive_clipping_utils import DPTensorFastGradientAdaptiveClipping
+from torch import Tensor
 
-from fedsemi.apps.dpsgd.protocol import Draws, Fit, Opening, Records, ScannedStep, Source
+from fedsemi.apps.dpsgd.protocol import Draws, Fit, Opening, Records, ScannedStep, Settings, Source
 from fedsemi.apps.inside import streams
 from fedsemi.apps.inside.dpsgd.accountants import Accountants
 from fedsemi.apps.inside.dpsgd.datasets import Contents, record_numbers
@@ -23,7 +27,7 @@ from fedsemi.apps.inside.launch import Leaving, Process
 from fedsemi.apps.inside.replies import Client
 from fedsemi.apps.inside.session import Session, trains
 from fedsemi.apps.inside.stored_replies import StoredReplies
-from fedsemi.apps.protocol import Failure, Follow, Install, Name, Open, PauseAtStep
+from fedsemi.apps.protocol import Failure, Follow, Install, Name, Open, PauseAtStep, Redraw
 
 # Where each takes a fork, so many steps are probed, evenly spaced. The others are left out of the bound.
 _MOST_FORKED = 1000
@@ -41,7 +45,7 @@ def follow(process: Process, installed: Install, stored: StoredReplies, request:
     if isinstance(request, PauseAtStep):
         _Pauser(process, session, installed, stored, job).pause_at = request.step
     else:
-        (_Opener if isinstance(job, Open) else _Scanner)(process, session, installed, stored, job)
+        {Open: _Opener, Redraw: _Redrawer, Follow: _Scanner}[type(job)](process, session, installed, stored, job)
     process.run(session, job.start.seeds_count)
 
 
@@ -104,6 +108,21 @@ class _Opener(_Follower):
         self.process.leave(Opening(None, None))
 
 
+class _Redrawer(_Follower):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._seen: list[tuple[int, Settings]] = []
+        self.session.client_name = (*self.session.name, "redrawn")
+
+    def _host_steps(self, step: Step) -> None:
+        self._seen.append((self.session.round, _settings(step)))
+        if len(self._seen) == self._job.steps:
+            self.ended()
+
+    def ended(self) -> NoReturn:
+        self.process.leave(self._seen)
+
+
 class _Scanner(_Follower):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -129,8 +148,9 @@ class _Scanner(_Follower):
             declared = bool(step.made and step.made.given.dataset is batches[0].dataset)
             places = sorted({one.place for one in batches})
             source = Source(records, draws, batches[0].epoch, tuple(places), _first_records(step), declared)
-        settings = float(optimizer.noise_multiplier), float(optimizer.max_grad_norm)
-        self._scanned.append(ScannedStep(self.session.round, fit, probed, source, *settings, None, _sized_by(step)))
+        stated, round_ = (float(optimizer.noise_multiplier), float(optimizer.max_grad_norm)), self.session.round
+        scanned = ScannedStep(round_, fit, probed, source, *stated, None, _sized_by(step), _settings(step))
+        self._scanned.append(scanned)
 
     def reply(self, message: Message, context: Context, function: ClientAppCallable) -> Message:
         reply = super().reply(message, context, function)
@@ -167,6 +187,16 @@ class _Scanner(_Follower):
     def ended(self) -> NoReturn:
         self._note_rate()
         self.process.leave(self._scanned)
+
+
+def _settings(step: Step) -> Settings:
+    optimizer = step.optimizer
+    adapts = isinstance(optimizer, AdaClipDPOptimizer) or isinstance(step.ghost, DPTensorFastGradientAdaptiveClipping)
+    own = ("expected_batch_size",) + ("max_grad_norm", "noise_multiplier") * (not adapts)
+    found = [(name, getattr(optimizer, name, None)) for name in own]
+    found += [item for group in optimizer.param_groups for item in group.items()]
+    numbers = ((name, one.sum().item() if isinstance(one, Tensor) else one) for name, one in found)
+    return frozenset((name, float(one)) for name, one in numbers if isinstance(one, Real))
 
 
 def _first_records(step: Step) -> tuple[int, ...]:
