@@ -149,6 +149,8 @@ class Idleness:
     """By partition, in the real run."""
     budget: int | None
     """The fewest turns after which a client was seen to send nothing."""
+    most_active: int
+    """The most turns in which one was seen to send an update. A client that only skips some has no budget."""
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,8 @@ class AppRun(TrainingRun):
         claim, usual = self.description.claim, self._usual
         if not self._uncounted_turns or claim.epsilon is None or not usual.signal:
             return None
-        rate, budget = self._attendance.participation(usual.probes.quiet.host).rate, self.app.survey.idleness.budget
+        rate, idleness = self._attendance.participation(usual.probes.quiet.host).rate, self.app.survey.idleness
+        budget = idleness.most_active if idleness.budget else None
         assert rate is not None
         if self._attendance.rough_epsilon(usual.signal / _CLEARLY_PAST, rate, claim.delta, budget) <= claim.epsilon:
             return None

@@ -68,6 +68,20 @@ def test_a_budget_that_the_client_keeps(run, app, turns, cohort, rounds, verdict
 
 
 @slow
+def test_skipped_turns_do_not_pass_for_a_budget(run, app):
+    skips = """def train(message, context):
+    if task.np.random.rand() < 0.15:
+        return reply(message, [array + 0 for array in message.content["arrays"].to_numpy_ndarrays()])"""
+    edits = [
+        ("numpy_only.py", "def train(message, context):", skips),
+        ("numpy_only.py", "@server.main()", SAFE_CLIPPING + "@server.main()"),
+    ]
+    result = run(app("numpy_only", *edits, rounds=10), AIMED | {"privacy.epsilon": 4.5})
+    assert result.verdict == "inconclusive"
+    assert "may add up to more" in result.doubt
+
+
+@slow
 def test_a_claim_on_the_run_keeps_the_benefit_of_sampling(run_strategy):
     """With no noise at all, a client that one round in five samples is (0, 0.2)-private."""
     claim = {"privacy.epsilon": 0.1, "privacy.delta": 0.2, "training.rounds": 1, "data.clients": 30}

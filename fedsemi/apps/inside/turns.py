@@ -24,4 +24,5 @@ class Turns:
         idle = {one: rest for one, rounds in self._active.items() if (rest := self._idle[one] - rounds)}
         budgets = [sum(round_ < min(rounds) for round_ in self._active[one]) for one, rounds in idle.items()]
         least = min([*budgets, *([] if budget is None else [budget])], default=None)
-        return Idleness(idle, None if least is None else max(least, 1))
+        most_active = max(1, budget or 0, *map(len, self._active.values()))
+        return Idleness(idle, None if least is None else max(least, 1), most_active)
